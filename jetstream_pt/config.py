@@ -1,0 +1,135 @@
+"""The engine's settings. Each field is a command-line flag and a keyword of `LLM`."""
+
+import dataclasses
+import difflib
+import math
+import os
+import types
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from jetstream_pt.errors import ConfigError
+
+QuantizeType = Literal["int8_per_channel", "int4_per_channel", "int8_blockwise", "int4_blockwise"]
+
+
+def setting(
+    default: Any, help: str, *, low: float | None = None, high: float | None = None, secret: bool = False
+) -> Any:
+    """A field of a `Settings` class, with its flag's help text and inclusive bounds."""
+    metadata = {"help": help, "low": low, "high": high}
+    return dataclasses.field(default=default, repr=not secret, metadata=metadata)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Frozen fields, checked against their annotations and bounds."""
+
+    def __post_init__(self) -> None:
+        hints = typing.get_type_hints(type(self))
+        for field in dataclasses.fields(self):
+            value = _conform(field.name, getattr(self, field.name), hints[field.name])
+            object.__setattr__(self, field.name, value)
+            low, high = field.metadata.get("low"), field.metadata.get("high")
+            if value is not None and low is not None and value < low:
+                raise ConfigError(f"--{field.name} must be at least {low}, not {value}")
+            if value is not None and high is not None and value > high:
+                raise ConfigError(f"--{field.name} must be at most {high}, not {value}")
+
+    @classmethod
+    def from_flags(cls, flags: Mapping[str, Any]) -> typing.Self:
+        """Like the constructor, but a misspelt name gets a suggestion."""
+        names = [field.name for field in dataclasses.fields(cls)]
+        for name in flags:
+            if name not in names:
+                close = difflib.get_close_matches(name, names, n=1)
+                raise ConfigError(f"unknown setting {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+        return cls(**flags)
+
+
+def _conform(name: str, value: Any, hint: Any) -> Any:
+    """`value` in the annotated type, allowing only conversions that lose nothing."""
+    origin, args = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        return None if value is None else _conform(name, value, args[0])
+    if origin is Literal:
+        if value not in args:
+            raise ConfigError(f"--{name} must be one of {', '.join(map(str, args))}, not {value!r}")
+        return value
+    if origin is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(_conform(name, item, args[0]) for item in items)
+    if hint is str and isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hint is float and type(value) is int:
+        return float(value)
+    if not isinstance(value, hint) or (hint is int and isinstance(value, bool)):
+        raise ConfigError(f"--{name} must be of type {hint.__name__}, not {value!r}")
+    if hint is float and not math.isfinite(value):
+        raise ConfigError(f"--{name} must be finite, not {value}")
+    return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig(Settings):
+    """What to load and how to run it. A size left as None is derived from the model and free memory."""
+
+    model_id: str = setting("", "Hugging Face model id, or a folder in that layout.")
+    model_name: str = setting("", "Built-in architecture, instead of --model_id: llama-2, llama-3, gemma or mixtral.")
+    size: str = setting("tiny", "Size of the built-in architecture, such as 7b.")
+    checkpoint_path: str = setting("", "Weights for --model_name. Unset gives random weights.")
+    tokenizer_path: str = setting("", "SentencePiece model, tiktoken file or tokenizer.json. Default: the model's own.")
+    working_dir: str = setting("checkpoints", "Weights found in <dir>/<model id>/hf_original are used, not downloaded.")
+    hf_token: str = setting("", "Hub token. Default: HF_TOKEN, then the stored login.", secret=True)
+    internal_use_random_weights: bool = setting(False, "Use seeded random weights instead of loading any.")
+
+    bf16_enable: bool = setting(True, "Hold weights and the KV cache in bfloat16; false is float32 throughout.")
+    quantize_weights: bool = setting(False, "Quantize the weights while loading.")
+    quantize_type: QuantizeType = setting("int8_per_channel", "Format of quantized weights.")
+    quantize_block_size: int = setting(128, "Inputs that share a scale in the blockwise types.", low=32, high=1024)
+    quantize_activation: bool = setting(False, "Multiply quantized weights by int8 activations.")
+    quantize_kv_cache: bool = setting(False, "Hold the KV cache in int8.")
+    quantize_exclude_layers: tuple[str, ...] = setting((), "Module to keep in floating point. Repeatable.")
+
+    sharding_config: str = setting("", "Sharding YAML. Default: the family's file in default_shardings.")
+    data_parallel_size: int = setting(1, "Replicas of the model; the devices are divided among them.", low=1)
+    shard_on_batch: bool = setting(False, "One replica on every device.")
+
+    batch_size: int | None = setting(None, "Slots: sequences that run at once, per replica.", low=1, high=4096)
+    max_cache_length: int | None = setting(None, "Longest prompt plus answer, in tokens.", low=2, high=1 << 24)
+    context_length: int | None = setting(None, "Longest prompt, in tokens. Default: whatever the cache holds.", low=1)
+    max_num_batched_tokens: int | None = setting(None, "Most tokens in one step.", high=1 << 16)
+    token_buckets: str = setting("", "Step sizes to compile: a ladder min:step:max, or a list such as 8,48,200.")
+    paged_attention_page_size: int | None = setting(None, "Tokens in a page of the KV cache.", low=1, high=4096)
+    paged_attention_total_num_pages: int | None = setting(None, "Pages in the KV cache; 0 derives it.", low=0)
+    enable_prefix_caching: bool = setting(True, "Reuse the pages of prompts that begin alike.")
+    max_queued_requests: int = setting(16384, "Sequences that may be open before new requests are refused.", low=1)
+
+    sampling_algorithm: str | None = setting(
+        None, "Default sampler: greedy, weighted, topk, nucleus or any registered."
+    )
+    temperature: float | None = setting(None, "Default temperature; 0 is greedy.", low=0)
+    topk: int | None = setting(None, "Default number of candidates kept by top-k.", low=0)
+    nucleus_topp: float | None = setting(None, "Default probability mass kept by nucleus or top-p.", low=0)
+    seed: int | None = setting(None, "Makes the seeds given to unseeded requests repeat from run to run.", low=0)
+    sampler_plugin: tuple[str, ...] = setting((), "Module or .py file that registers samplers. Repeatable.")
+
+    kernels: Literal["auto", "reference"] = setting("auto", "Tuned kernels for the device, or plain jax.numpy.")
+    cpu_threads: int | None = setting(None, "Threads of the CPU kernels. Default: the usable cores.", low=1, high=1024)
+    step_timeout: float = setting(300.0, "Seconds after which a step counts as hung and the engine fails.", low=0.1)
+    internal_jax_compilation_cache_dir: str = setting("~/jax_cache", "Persistent compile cache; empty turns it off.")
+    internal_jax_persistent_cache_min_entry_size_bytes: int = setting(0, "Smallest program kept in that cache.")
+    internal_jax_persistent_cache_min_compile_time_secs: float = setting(0.0, "Quickest compile kept in it.", low=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.model_id and not self.model_name:
+            raise ConfigError("no model given: set --model_id to a hub id or folder, or --model_name and --size")
+        if self.quantize_block_size % 32:
+            raise ConfigError(f"--quantize_block_size must be a multiple of 32, not {self.quantize_block_size}")
+        if self.quantize_activation and not self.quantize_weights:
+            raise ConfigError("--quantize_activation needs --quantize_weights")
+        if self.shard_on_batch and self.data_parallel_size > 1:
+            raise ConfigError("--shard_on_batch puts a replica on every device: drop it or --data_parallel_size")

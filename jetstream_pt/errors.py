@@ -1,0 +1,29 @@
+"""Errors that a user can act on. Each message is one line that names the cause."""
+
+
+class JetstreamError(Exception):
+    """Base of every error that is shown as a message rather than a traceback."""
+
+
+class ConfigError(JetstreamError, ValueError):
+    """A flag, file or model that the engine cannot start with."""
+
+
+class InvalidRequestError(JetstreamError, ValueError):
+    """A request that can never be served as written. `field` names the culprit."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class OverloadedError(JetstreamError):
+    """The queue is full; the same request may succeed later."""
+
+
+class SamplerError(JetstreamError):
+    """A sampler or grammar failed on one request; the others go on."""
+
+
+class EngineError(JetstreamError, RuntimeError):
+    """The engine has failed or stopped, and serves nothing further."""
