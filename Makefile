@@ -1,0 +1,62 @@
+# Each target makes the virtual environment it needs.
+#   make serve [MODEL=org/name] [DEVICE=cpu|tpu|gpu] [FLAGS='--quantize_weights ...']
+#   make test [FLAGS='-k sampling']
+
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+DEVICE ?= cpu
+FLAGS ?=
+PEERS ?= .peers
+PYTHON ?= $(shell for python in python3 python3.11 python3.12 python3.13 python3.14; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+
+RUN := .venv-$(DEVICE)
+DEV := .venv-dev
+# With libtpu installed JAX looks for a TPU at start-up, so it stays out of the other environments.
+TPU := .venv-tpu-compile
+INPUTS := pyproject.toml setup.py $(wildcard deps/*.txt jetstream_pt/kernels/cpu/*.cc jetstream_pt/kernels/cpu/*.h)
+
+# $(call environment,PIP ARGUMENTS) fills the environment that holds the target.
+define environment
+	@test -n "$(PYTHON)" || { echo "Python 3.11 or newer is needed: install it, or set PYTHON=/path/to/python"; exit 1; }
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet $(1)
+	@touch $@
+endef
+
+.PHONY: serve test lint format docs clean
+
+serve: $(RUN)/installed
+	$(RUN)/bin/jpt serve --model_id=$(MODEL) $(FLAGS)
+
+test: $(DEV)/installed
+	$(DEV)/bin/python -m pytest $(FLAGS)
+
+lint: $(DEV)/installed
+	$(DEV)/bin/ruff check .
+	$(DEV)/bin/ruff format --check .
+	$(DEV)/bin/lint-imports
+	$(DEV)/bin/mypy
+
+format: $(DEV)/installed
+	$(DEV)/bin/ruff check --fix-only .
+	$(DEV)/bin/ruff format .
+
+docs: $(DEV)/installed
+	$(DEV)/bin/python -m jetstream_pt.cli.reference docs/flags.md
+
+clean:
+	rm -rf .venv-* build dist *.egg-info
+
+.venv-cpu/installed: $(INPUTS)
+	$(call environment,-c deps/cpu.txt -e .)
+
+.venv-tpu/installed .venv-gpu/installed: .venv-%/installed: $(INPUTS)
+	$(call environment,-c deps/$*.txt -e '.[$*]')
+
+$(DEV)/installed: $(INPUTS)
+	$(call environment,-c deps/dev.txt -e '.[dev$(comma)torch]')
+
+$(TPU)/installed: $(INPUTS)
+	$(call environment,-c deps/tpu.txt -c deps/dev.txt -e '.[tpu]' pytest pytest-timeout)
+
+comma := ,
