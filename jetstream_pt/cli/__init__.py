@@ -1,0 +1,1 @@
+"""The `jpt` command: the only reader of flags."""

@@ -1,0 +1,5 @@
+import sys
+
+from jetstream_pt.cli.main import main
+
+sys.exit(main())

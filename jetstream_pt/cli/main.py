@@ -1,0 +1,73 @@
+"""Entry point of `jpt`. A command is a module of this package with `main(argv) -> int`, imported only when it runs."""
+
+import difflib
+import importlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from jetstream_pt import __version__
+from jetstream_pt.cli.flags import HelpRequested
+from jetstream_pt.errors import ConfigError, JetstreamError
+
+logger = logging.getLogger(__name__)
+
+COMMANDS = {
+    "serve": "Serve a model over JetStream's gRPC and OpenAI's HTTP protocol.",
+    "interactive": "Chat with a model at the terminal, or answer lines from a pipe.",
+    "plan": "Tell whether a model fits a TPU slice, without the slice.",
+    "tpu_check": "Check and tune the kernels on a real TPU.",
+    "bench": "Measure a running server's throughput and latency.",
+    "benchmark_offline": "Time prefill and decode steps, without a server.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit status. What a user can mend is one line on stderr."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    try:
+        return _run(list(sys.argv[1:] if argv is None else argv))
+    except KeyboardInterrupt:
+        print("\njpt: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader left, as `head` does. Python flushes stdout again at exit, so give it somewhere to go.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (JetstreamError, OSError, MemoryError) as error:
+        logger.debug("the command failed", exc_info=True)
+        print(f"jpt: error: {' '.join(str(error).split()) or type(error).__name__}", file=sys.stderr)
+        return 1
+
+
+def _run(argv: list[str]) -> int:
+    if not argv or argv[0] in ("-h", "-help", "--help", "help"):
+        print(_overview(), file=sys.stdout if argv else sys.stderr)
+        return 0 if argv else 1
+    if argv[0] == "--version":
+        print(f"jpt {__version__}")
+        return 0
+
+    # absl takes flags before the command too.
+    first = next((i for i, word in enumerate(argv) if not word.startswith("-")), 0)
+    command = argv.pop(first).replace("-", "_")
+    if command not in COMMANDS:
+        close = difflib.get_close_matches(command, COMMANDS, n=1)
+        hint = f"did you mean {close[0]}?" if close else f"begin with one of {', '.join(COMMANDS)}"
+        raise ConfigError(f"no command given; {hint}" if command[:1] == "_" else f"unknown command {command!r}; {hint}")
+    if command == "plan":
+        # Planning needs only the compiler. Left alone, libtpu would look for a TPU and a cloud metadata server.
+        os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
+    try:
+        return importlib.import_module(f"jetstream_pt.cli.{command}").main(argv)
+    except HelpRequested as flags:
+        print(f"usage: jpt {command} [--flag=value ...]\n\n{COMMANDS[command]}\n{flags}")
+        return 0
+
+
+def _overview() -> str:
+    width = max(map(len, COMMANDS))
+    rows = "\n".join(f"  {name:{width}}  {summary}" for name, summary in COMMANDS.items())
+    return f"usage: jpt COMMAND [--flag=value ...]\n\n{rows}\n\n`jpt COMMAND --help` lists a command's flags."
