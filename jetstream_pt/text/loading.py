@@ -1,0 +1,80 @@
+"""Finding a tokenizer's files and telling their format. Only data is read: code in a model folder never runs."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from jetstream_pt.errors import ConfigError
+from jetstream_pt.text.formats import JsonTokenizer, SentencePieceTokenizer, Sidecar, TiktokenTokenizer
+from jetstream_pt.text.tokenizer import Tokenizer
+
+_FILE_NAMES = ("tokenizer.json", "tokenizer.model", "spiece.model")
+_TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")
+
+
+def load_tokenizer(path: str | os.PathLike[str]) -> Tokenizer:
+    """Load a tokenizer.json, SentencePiece or Llama-3 tiktoken file, or the one in a folder."""
+    file = _find(Path(path).expanduser())
+    sidecar = _read_sidecar(file.parent)
+    kind = "a tokenizer"
+    try:
+        with file.open("rb") as stream:
+            head = stream.read(256)
+        # Llama 2 and Llama 3 both call theirs tokenizer.model, so the content decides.
+        if file.suffix == ".json" or head.startswith(b"{"):
+            kind = "a tokenizer.json"
+            return JsonTokenizer(file, sidecar)
+        if _TIKTOKEN_LINE.match(head):
+            kind = "a tiktoken file"
+            return TiktokenTokenizer(file, sidecar)
+        kind = "a SentencePiece model"
+        return SentencePieceTokenizer(file, sidecar)
+    except Exception as error:  # The tokenizers library raises the bare class.
+        raise ConfigError(f"cannot read {file} as {kind}: {' '.join(str(error).split())[:200]}") from error
+
+
+def _find(path: Path) -> Path:
+    if path.is_file():
+        return path
+    if not path.is_dir():
+        raise ConfigError(f"the tokenizer {path} does not exist")
+    for name in _FILE_NAMES:
+        if (path / name).is_file():
+            return path / name
+    raise ConfigError(f"{path} holds none of {', '.join(_FILE_NAMES)}: set --tokenizer_path")
+
+
+def _read_sidecar(folder: Path) -> Sidecar:
+    try:
+        config = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
+        names = {
+            role: value["content"] if isinstance(value, dict) else value
+            for role, value in config.items()
+            if role.endswith("_token") and isinstance(value, str | dict)
+        }
+        added = config.get("added_tokens_decoder") or {}
+        special = {int(id_): token["content"] for id_, token in added.items() if token.get("special")}
+        return Sidecar(names, special, config.get("add_bos_token"), _read_templates(folder, config))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ConfigError(f"cannot read the tokenizer settings in {folder}: {error!r}"[:400]) from error
+
+
+def _read_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
+    """Templates by name. Where a model has them in several places, the newer layout wins, as in transformers."""
+    inline = config.get("chat_template") or _read_json(folder / "chat_template.json").get("chat_template") or []
+    templates = {"default": inline} if isinstance(inline, str) else {item["name"]: item["template"] for item in inline}
+    for name, file in (("default", "chat_template.jinja"), ("tool_use", "additional_chat_templates/tool_use.jinja")):
+        if (folder / file).is_file():
+            templates[name] = (folder / file).read_text(encoding="utf-8")
+    return templates if "default" in templates else {}
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    if not file.is_file():
+        return {}
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{file.name} is not a JSON object: {error}") from error
