@@ -1,0 +1,87 @@
+"""What a back end provides, and the `Target` that pairs one with a mesh."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from jetstream_pt.kernels.operands import Activation, Buffer, Matrix, Norm, Pool, PoolShard, Scoring, Shard, Spans
+
+AXIS = "x"
+
+
+class Backend(Protocol):
+    """Operations on one device's shards; `ops` documents each. Must be hashable.
+
+    `layer`, `first_page` and `live` are int32 scalars. Rows from `live` on are padding, and may hold anything.
+    """
+
+    @property
+    def name(self) -> str: ...
+
+    def default_page_size(self, max_length: int, slots: int) -> int: ...
+
+    def pool_buffers(self, shard: PoolShard) -> dict[str, Buffer]:
+        """The pool's arrays on one device. Raises ConfigError for a page size that cannot be served."""
+
+    def matrix_buffers(self, shard: Shard) -> tuple[Buffer, Buffer | None]:
+        """The values and the scales of one matrix."""
+
+    def pack(self, shard: Shard, values: np.ndarray, scales: np.ndarray | None, out: Sequence[np.ndarray]) -> None:
+        """Fills `out`, as `matrix_buffers` describes it, from [outputs, inputs] and float32[outputs, blocks]."""
+
+    def embed(self, ids: jax.Array, table: Matrix, dtype: DTypeLike) -> jax.Array: ...
+
+    def rms_norm(self, x: jax.Array, norm: Norm, layer: jax.Array, live: jax.Array) -> jax.Array: ...
+
+    def linear(
+        self, x: jax.Array, matrices: Sequence[Matrix], layer: jax.Array, live: jax.Array, dtype: DTypeLike
+    ) -> Sequence[jax.Array]: ...
+
+    def gate(self, gate: jax.Array, up: jax.Array, activation: Activation, live: jax.Array) -> jax.Array: ...
+
+    def soft_cap(self, x: jax.Array, cap: float, live: jax.Array) -> jax.Array: ...
+
+    def rotation(self, positions: jax.Array, frequencies: jax.Array, scale: float) -> jax.Array: ...
+
+    def attention(
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        pool: Pool,
+        first_page: jax.Array,
+        spans: Spans,
+        scoring: Scoring,
+        rotation: jax.Array | None,
+    ) -> tuple[jax.Array, Pool]:
+        """Rotates q and k, writes k and v, and attends. All three, and the result, are [T, heads * head_dim]."""
+
+    def route(self, logits: jax.Array, top_k: int, normalize: bool, live: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Each token's experts, int32[T, top_k], and their weights, float32[T, top_k]."""
+
+    def experts(
+        self,
+        x: jax.Array,
+        choices: jax.Array,
+        weights: jax.Array,
+        matrices: Sequence[Matrix],
+        layer: jax.Array,
+        live: jax.Array,
+        activation: Activation,
+    ) -> jax.Array:
+        """The weighted sum of the chosen experts' MLPs; `matrices` are gate, up and down."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where and how a model runs. `dtype` is that of float weights and of the KV cache."""
+
+    mesh: Mesh
+    backend: Backend
+    dtype: np.dtype
+    activation_dtype: np.dtype

@@ -1,0 +1,198 @@
+"""Turns a checkpoint's tensors into a `Matrix`: quantized, cut into shards and packed, a layer at a time."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jetstream_pt.errors import ConfigError
+from jetstream_pt.kernels.backend import AXIS, Target
+from jetstream_pt.kernels.operands import Matrix, MatrixSpec, Shard
+from jetstream_pt.kernels.quantization import quantize
+
+
+def part_size(spec: MatrixSpec, devices: int) -> int:
+    """How much of the split dimension each device is responsible for."""
+    size = spec.inputs if spec.split == "in" else spec.outputs
+    return -(-size // (devices * spec.unit)) * spec.unit if spec.split and devices > 1 else size
+
+
+def input_block(spec: MatrixSpec) -> int:
+    """A shard of the inputs is stored from a multiple of this, so that no quantization block is cut."""
+    return (spec.quantization and spec.quantization.block) or 1
+
+
+def partition(spec: MatrixSpec) -> PartitionSpec:
+    return PartitionSpec(AXIS if spec.split else None)
+
+
+def _shard(target: Target, spec: MatrixSpec) -> Shard:
+    devices = target.mesh.size
+    part = part_size(spec, devices)
+    if spec.split == "in":
+        lead = max(index * part % input_block(spec) for index in range(devices))
+        return Shard(spec.outputs, lead + part, spec.quantization, target.dtype)
+    return Shard(part, spec.inputs, spec.quantization, target.dtype)
+
+
+def abstract_matrix(target: Target, spec: MatrixSpec) -> Matrix:
+    """What `MatrixBuilder` builds, with sharded ShapeDtypeStructs for leaves."""
+    shard = _shard(target, spec)
+    count = spec.layers * spec.experts * (target.mesh.size if spec.split else 1)
+    sharding = NamedSharding(target.mesh, partition(spec))
+
+    def stack(shape: tuple[int, ...], dtype: Any) -> Any:
+        return jax.ShapeDtypeStruct((count, *shape), dtype, sharding=sharding)
+
+    values, scales = target.backend.matrix_buffers(shard)
+    return Matrix(
+        stack(values.shape, values.dtype),
+        stack(scales.shape, scales.dtype) if scales else None,
+        stack((shard.outputs,), np.float32) if spec.bias else None,
+        spec,
+        shard,
+    )
+
+
+class MatrixBuilder:
+    """Takes each layer's tensors in any order, and holds the result and nothing else between calls."""
+
+    def __init__(self, target: Target, spec: MatrixSpec) -> None:
+        self._target, self._spec = target, spec
+        self._abstract = abstract_matrix(target, spec)
+        leaves, self._tree = jax.tree.flatten(self._abstract)
+        parts: dict[int, list[Any]] = {}
+        for index, device in enumerate(target.mesh.devices.flat):
+            if device.process_index == jax.process_index():
+                parts.setdefault(index if spec.split else 0, []).append(device)
+        count = spec.layers * spec.experts
+        self._stacks = {
+            part: [_Stack((count, *leaf.shape[1:]), leaf.dtype, devices) for leaf in leaves]
+            for part, devices in parts.items()
+        }
+        kinds = ("weight", "bias") if spec.bias else ("weight",)
+        self._missing = {(kind, index) for kind in kinds for index in range(count)}
+
+    def add(self, layer: int, weights: np.ndarray, scales: np.ndarray | None = None, *, expert: int = 0) -> None:
+        """`weights` is [outputs, inputs]: floats, or int8 with `scales` of [outputs] or [outputs, blocks]."""
+        spec, shard = self._spec, self._abstract.shard
+        index = self._index(layer, expert)
+        _expect_shape("weight", weights, (spec.outputs, spec.inputs))
+        if scales is not None:
+            scales = self._check_quantized(weights, scales)
+        elif weights.dtype.kind in "iub":
+            raise ConfigError(f"a weight of type {weights.dtype} needs scales")
+        elif spec.quantization:
+            weights, scales = quantize(weights, spec.quantization)
+        for part, stacks in self._stacks.items():
+            stacks = stacks[: 1 if scales is None else 2]
+            slots = [stack.slot(index) for stack in stacks]
+            self._target.backend.pack(shard, *self._cut(part, weights, scales), slots)
+            for stack, slot in zip(stacks, slots, strict=True):
+                stack.commit(index, slot)
+        self._missing.discard(("weight", index))
+
+    def add_bias(self, layer: int, bias: np.ndarray, *, expert: int = 0) -> None:
+        spec, outputs = self._spec, self._abstract.shard.outputs
+        if not spec.bias:
+            raise ConfigError("got a bias for a matrix that has none")
+        index = self._index(layer, expert)
+        _expect_shape("bias", bias, (spec.outputs,))
+        for part, stacks in self._stacks.items():
+            # Shards of the inputs are summed, so all but the first get zeros: they lie past the bias's end.
+            slot = stacks[-1].slot(index)
+            slot[:] = _window(bias[:, None], part * outputs, outputs, 0, 1)[:, 0]
+            stacks[-1].commit(index, slot)
+        self._missing.discard(("bias", index))
+
+    def finish(self) -> Matrix:
+        if self._missing:
+            kind, index = min(self._missing)
+            layer, expert = divmod(index, self._spec.experts)
+            where = f"layer {layer}" + (f", expert {expert}" if self._spec.experts > 1 else "")
+            raise ConfigError(f"no {kind} was given for {where}")
+        leaves = []
+        for position, leaf in enumerate(jax.tree.leaves(self._abstract)):
+            arrays = [array for stacks in self._stacks.values() for array in stacks[position].finish()]
+            leaves.append(jax.make_array_from_single_device_arrays(leaf.shape, leaf.sharding, arrays))
+        self._stacks = {}
+        return jax.tree.unflatten(self._tree, leaves)
+
+    def _index(self, layer: int, expert: int) -> int:
+        spec = self._spec
+        if not (0 <= layer < spec.layers and 0 <= expert < spec.experts):
+            raise ConfigError(f"layer {layer}, expert {expert} is outside {spec.layers} layers of {spec.experts}")
+        return layer * spec.experts + expert
+
+    def _check_quantized(self, weights: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        quantization = self._spec.quantization
+        if quantization is None:
+            raise ConfigError("got a quantized weight for a matrix that is kept in floating point")
+        if weights.dtype != np.int8:
+            raise ConfigError(f"a quantized weight must be of type int8, not {weights.dtype}")
+        if quantization.bits == 4 and (weights.min() < -8 or weights.max() > 7):
+            raise ConfigError(f"4-bit weights must lie in [-8, 7], not [{weights.min()}, {weights.max()}]")
+        scales = scales[:, None] if scales.ndim == 1 else scales
+        _expect_shape("scale", scales, (self._spec.outputs, quantization.blocks(self._spec.inputs)))
+        return scales.astype(np.float32)
+
+    def _cut(self, part: int, weights: np.ndarray, scales: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None]:
+        spec, shard = self._spec, self._abstract.shard
+        start = part * part_size(spec, self._target.mesh.size)
+        row, block = (0, start // input_block(spec)) if spec.split == "in" else (start, 0)
+        weights = _window(weights, row, shard.outputs, block * input_block(spec), shard.inputs)
+        if scales is not None and spec.quantization:
+            first = block if spec.quantization.block else 0
+            scales = _window(scales, row, shard.outputs, first, spec.quantization.blocks(shard.inputs))
+        return weights, scales
+
+
+def _expect_shape(kind: str, array: np.ndarray, shape: tuple[int, ...]) -> None:
+    if array.shape != shape:
+        raise ConfigError(f"expected a {kind} of shape {list(shape)}, not {list(array.shape)}")
+
+
+def _window(array: np.ndarray, row: int, rows: int, column: int, columns: int) -> np.ndarray:
+    """A view of `array`, or a copy with zeros where the window passes its edges."""
+    inside = array[row : row + rows, column : column + columns]
+    if inside.shape == (rows, columns):
+        return inside
+    padded = np.zeros((rows, columns), array.dtype)
+    padded[: inside.shape[0], : inside.shape[1]] = inside
+    return padded
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _set_slot(stack: jax.Array, index: int, slot: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_index_in_dim(stack, slot, index, 0)
+
+
+class _Stack:
+    """One leaf of one shard, filled where it will stay: in memory that a CPU device adopts, or on the accelerator."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: Any, devices: list[Any]) -> None:
+        self._shape, self._dtype, self._devices = shape, np.dtype(dtype), devices
+        self._host = _aligned(shape, self._dtype) if devices[0].platform == "cpu" else None
+        self._arrays = [jnp.zeros(shape, dtype, device=device) for device in devices] if self._host is None else []
+
+    def slot(self, index: int) -> np.ndarray:
+        return np.empty(self._shape[1:], self._dtype) if self._host is None else self._host[index]
+
+    def commit(self, index: int, slot: np.ndarray) -> None:
+        # Waiting keeps uploads from piling up in either memory.
+        self._arrays = jax.block_until_ready([_set_slot(array, index, slot) for array in self._arrays])
+
+    def finish(self) -> list[jax.Array]:
+        return self._arrays or [jax.device_put(self._host, device, may_alias=True) for device in self._devices]
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """XLA adopts a host buffer without copying only if it starts on a cache line."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + size].view(dtype).reshape(shape)

@@ -1,0 +1,117 @@
+"""What the operations take: weights, the KV pool and a step's spans. Each is a pytree or a static value."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+
+from jetstream_pt.kernels.quantization import Quantization
+
+Activation = Literal["silu", "gelu_tanh"]
+Split = Literal["out", "in"] | None
+Index = int | jax.Array  # A Python int, or an int32 array of one element.
+
+
+def _static() -> Any:
+    return field(metadata={"static": True})
+
+
+class Spans(NamedTuple):
+    """A step's T tokens, cut into at most S spans of at most P pages. All int32; page ids are per layer."""
+
+    positions: jax.Array  # [T]
+    span_of: jax.Array  # [T]
+    destinations: jax.Array  # [T] page * page_size + offset; padding points into page 0, which nobody owns
+    starts: jax.Array  # [S + 1] cumulative token offsets, constant after the last span
+    lengths: jax.Array  # [S] context length after this step
+    page_table: jax.Array  # [S, P]
+    num_spans: jax.Array  # [1]
+    num_tokens: jax.Array  # [1]
+
+
+@dataclass(frozen=True)
+class MatrixSpec:
+    """A stack of `layers` x `experts` matrices of [outputs, inputs].
+
+    The split dimension is padded with zeros until each device's part is a multiple of `unit`.
+    """
+
+    layers: int
+    outputs: int
+    inputs: int
+    split: Split = None
+    quantization: Quantization | None = None
+    bias: bool = False
+    experts: int = 1
+    unit: int = 1
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One device's part of one matrix. `dtype` is that of float weights and of blockwise scales."""
+
+    outputs: int
+    inputs: int
+    quantization: Quantization | None
+    dtype: np.dtype
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Matrix:
+    """Weights in their back end's layout. On each device, axis 0 of every leaf is layer * experts + expert."""
+
+    values: jax.Array
+    scales: jax.Array | None
+    bias: jax.Array | None  # float32[layers * experts, shard.outputs]
+    spec: MatrixSpec = _static()
+    shard: Shard = _static()
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Norm:
+    """A stack of RMS norms. For Gemma, store 1 + weight: it adds the one in float32 too."""
+
+    weight: jax.Array  # float32[layers, width], replicated
+    epsilon: float = _static()
+
+
+@dataclass(frozen=True)
+class PoolShard:
+    """One device's part of the pool. `pages` is per layer, and `dtype` that of unquantized keys and values."""
+
+    layers: int
+    pages: int
+    page_size: int
+    kv_heads: int
+    head_dim: int
+    dtype: np.dtype
+    quantized: bool
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Pool:
+    """Keys and values in their back end's layout. Axis 0 of every array is layer * pages + page."""
+
+    arrays: dict[str, jax.Array]
+    shard: PoolShard = _static()
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Scores are soft_cap * tanh(scale * q.k / soft_cap), over the last `window` tokens, the query's own included."""
+
+    scale: float
+    window: int | None = None
+    soft_cap: float | None = None
+
+
+class Buffer(NamedTuple):
+    """An array that a back end asks for on each device. A pool's shards are joined along `head_axis`."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    head_axis: int = 0

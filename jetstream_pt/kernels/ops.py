@@ -1,0 +1,204 @@
+"""The operations that models call. Each runs its back end on every shard and adds the collectives.
+
+Weights come as whole stacks with a `layer` index. Activations are [T, features], and rows from `live` on are
+padding whose results are unspecified.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
+
+from jetstream_pt.errors import ConfigError
+from jetstream_pt.kernels.backend import AXIS, Target
+from jetstream_pt.kernels.matrix import input_block, part_size, partition
+from jetstream_pt.kernels.operands import Activation, Index, Matrix, Norm, Pool, Scoring, Spans
+from jetstream_pt.kernels.pool import pool_partitions
+
+WHOLE = PartitionSpec()
+COLUMNS = PartitionSpec(None, AXIS)
+
+
+def embed(target: Target, tokens: jax.Array, table: Matrix) -> jax.Array:
+    """Rows of a one-layer [vocabulary, width] matrix, which may be the head's too."""
+    spec, devices = table.spec, target.mesh.size
+    part = part_size(spec, devices)
+
+    def local(tokens: jax.Array, table: Matrix) -> jax.Array:
+        if spec.split != "out" or devices == 1:
+            rows = target.backend.embed(tokens, table, target.activation_dtype)
+            if spec.split == "in" and devices > 1:
+                return jax.lax.dynamic_slice_in_dim(rows, _lead(table, part), part, 1)
+            return rows
+        ids = tokens - jax.lax.axis_index(AXIS) * part
+        rows = target.backend.embed(jnp.clip(ids, 0, part - 1), table, target.activation_dtype)
+        return jax.lax.psum(jnp.where(((ids >= 0) & (ids < part))[:, None], rows, 0), AXIS)
+
+    out = COLUMNS if spec.split == "in" else WHOLE
+    return _sharded(target, local, (WHOLE, partition(spec)), out)(tokens, table)[:, : spec.inputs]
+
+
+def rms_norm(target: Target, x: jax.Array, norm: Norm, layer: Index, live: Index) -> jax.Array:
+    return _sharded(target, target.backend.rms_norm, WHOLE, WHOLE)(x, norm, _scalar(layer), _scalar(live))
+
+
+def linear(target: Target, x: jax.Array, matrices: Sequence[Matrix], layer: Index, live: Index) -> list[jax.Array]:
+    """x @ matrix.T + bias for each matrix. One that is split on "in" costs an all-reduce."""
+    results = _padded_linear(target, x, matrices, layer, live, target.activation_dtype)
+    return [y[:, : matrix.spec.outputs] for y, matrix in zip(results, matrices, strict=True)]
+
+
+def logits(target: Target, x: jax.Array, head: Matrix, live: Index, soft_cap: float | None = None) -> jax.Array:
+    """float32[T, V'] from a one-layer matrix, where V' is the vocabulary padded for the mesh."""
+    (y,) = _padded_linear(target, x, [head], 0, live, jnp.float32)
+    if soft_cap is None:
+        return y
+    layout = COLUMNS if head.spec.split == "out" else WHOLE
+    cap = _sharded(target, lambda y, live: target.backend.soft_cap(y, soft_cap, live), (layout, WHOLE), layout)
+    return cap(y, _scalar(live))
+
+
+def mlp(
+    target: Target,
+    x: jax.Array,
+    gate: Matrix,
+    up: Matrix,
+    down: Matrix,
+    layer: Index,
+    live: Index,
+    activation: Activation = "silu",
+) -> jax.Array:
+    """down(activation(gate(x)) * up(x)), with one all-reduce when they are split on "out", "out" and "in"."""
+    if _column_then_row(target, gate, up, down):
+        layout, halves = COLUMNS, _padded_linear(target, x, [gate, up], layer, live, target.activation_dtype)
+    else:
+        layout, halves = WHOLE, linear(target, x, [gate, up], layer, live)
+
+    def local(gate: jax.Array, up: jax.Array, live: jax.Array) -> jax.Array:
+        return target.backend.gate(gate, up, activation, live)
+
+    hidden = _sharded(target, local, (layout, layout, WHOLE), layout)(*halves, _scalar(live))
+    return linear(target, hidden, [down], layer, live)[0]
+
+
+def experts(
+    target: Target,
+    x: jax.Array,
+    router: Matrix,
+    gate: Matrix,
+    up: Matrix,
+    down: Matrix,
+    layer: Index,
+    live: Index,
+    *,
+    top_k: int,
+    normalize: bool,
+    activation: Activation = "silu",
+) -> jax.Array:
+    """Each token's `top_k` experts, weighted by the router's softmax, rescaled to sum to one if `normalize`."""
+    matrices = (gate, up, down)
+    split = target.mesh.size > 1 and any(matrix.spec.split for matrix in matrices)
+    if split and not _column_then_row(target, gate, up, down):
+        raise ConfigError("experts must be split on their MLP dimension, or not at all")
+    if gate.shard.outputs != down.shard.inputs:
+        raise ConfigError(f"blockwise experts must be split in units of the block, {input_block(down.spec)}")
+    if any(matrix.spec.bias for matrix in matrices):
+        raise ConfigError("experts with biases are not supported")
+    scores = _padded_linear(target, x, [router], layer, live, jnp.float32)[0][:, : router.spec.outputs]
+
+    def local(x: jax.Array, scores: jax.Array, layer: jax.Array, live: jax.Array, *matrices: Matrix) -> jax.Array:
+        choices, weights = target.backend.route(scores, top_k, normalize, live)
+        y = target.backend.experts(x, choices, weights, matrices, layer, live, activation)
+        return jax.lax.psum(y, AXIS) if split else y
+
+    layouts = (WHOLE,) * 4 + tuple(partition(matrix.spec) for matrix in matrices)
+    return _sharded(target, local, layouts, WHOLE)(x, scores, _scalar(layer), _scalar(live), *matrices)
+
+
+def rotation(target: Target, positions: jax.Array, inverse_frequencies: ArrayLike, scale: float = 1.0) -> jax.Array:
+    """float32[T, 2F]: scale * cos, then scale * sin, of F angles a token. Compute it once for all layers."""
+    table = _sharded(target, lambda *arrays: target.backend.rotation(*arrays, scale), WHOLE, WHOLE)
+    return table(positions, jnp.asarray(inverse_frequencies, jnp.float32))
+
+
+def head_norm(target: Target, x: jax.Array, norm: Norm, layer: Index, live: Index) -> jax.Array:
+    """`rms_norm` of each head of [T, heads * head_dim], which is split by head."""
+    norm_heads = _sharded(target, target.backend.rms_norm, (COLUMNS, WHOLE, WHOLE, WHOLE), COLUMNS)
+    return norm_heads(x, norm, _scalar(layer), _scalar(live))
+
+
+def attention(
+    target: Target,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    pool: Pool,
+    layer: Index,
+    spans: Spans,
+    scoring: Scoring,
+    rotation: jax.Array | None = None,
+) -> tuple[jax.Array, Pool]:
+    """Writes the step's keys and values into the pool's `layer`, then attends causally.
+
+    q and the result are [T, heads * head_dim]; k and v are [T, kv_heads * head_dim]. Consecutive query heads
+    share a KV head. `rotation` turns features i and i + F of each head of q and k, and leaves any past 2F.
+    """
+
+    def local(q: Any, k: Any, v: Any, pool: Pool, first_page: Any, spans: Spans, rotation: Any) -> Any:
+        return target.backend.attention(q, k, v, pool, first_page, spans, scoring, rotation)
+
+    pages = pool_partitions(target, pool.shard)
+    attend = _sharded(target, local, (COLUMNS, COLUMNS, COLUMNS, pages, WHOLE, WHOLE, WHOLE), (COLUMNS, pages))
+    return attend(q, k, v, pool, _scalar(layer) * pool.shard.pages, spans, rotation)
+
+
+def _padded_linear(
+    target: Target, x: jax.Array, matrices: Sequence[Matrix], layer: Index, live: Index, dtype: DTypeLike
+) -> list[jax.Array]:
+    first, devices = matrices[0], target.mesh.size
+    spec = first.spec
+    if len(matrices) > 1 and devices > 1 and any(m.spec.split == "in" for m in matrices):
+        return [_padded_linear(target, x, [matrix], layer, live, dtype)[0] for matrix in matrices]
+    reduce = spec.split == "in" and devices > 1
+    part = part_size(spec, devices)
+    width = part * devices if reduce else spec.inputs
+    if x.shape[1] not in (spec.inputs, width):
+        raise ValueError(f"a matrix of {spec.inputs} inputs was given {x.shape[1]}")
+    if x.shape[1] < width:
+        x = jnp.pad(x, ((0, 0), (0, width - x.shape[1])))
+
+    def local(x: jax.Array, layer: jax.Array, live: jax.Array, *matrices: Matrix) -> list[jax.Array]:
+        if x.shape[1] < first.shard.inputs:
+            whole_blocks = jnp.zeros((len(x), first.shard.inputs), x.dtype)
+            x = jax.lax.dynamic_update_slice_in_dim(whole_blocks, x, _lead(first, part), 1)
+        results = list(target.backend.linear(x, matrices, layer, live, dtype))
+        return jax.lax.psum(results, AXIS) if reduce else results
+
+    inputs = (COLUMNS if reduce else WHOLE, WHOLE, WHOLE, *(partition(matrix.spec) for matrix in matrices))
+    outputs = [COLUMNS if matrix.spec.split == "out" else WHOLE for matrix in matrices]
+    return _sharded(target, local, inputs, outputs)(x, _scalar(layer), _scalar(live), *matrices)
+
+
+def _column_then_row(target: Target, gate: Matrix, up: Matrix, down: Matrix) -> bool:
+    """Whether each device's part of the hidden layer can stay on that device."""
+    specs = (gate.spec, up.spec, down.spec)
+    parts = {part_size(spec, target.mesh.size) for spec in specs}
+    return [spec.split for spec in specs] == ["out", "out", "in"] and len(parts) == 1
+
+
+def _lead(matrix: Matrix, part: int) -> jax.Array:
+    """Inputs that this device stores ahead of its own part, to begin on a whole block."""
+    return jax.lax.axis_index(AXIS) * part % input_block(matrix.spec)
+
+
+def _scalar(index: Index) -> jax.Array:
+    return jnp.asarray(index, jnp.int32).reshape(())
+
+
+def _sharded(target: Target, function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
+    if target.mesh.size == 1:
+        return function
+    return jax.shard_map(function, mesh=target.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)

@@ -1,0 +1,219 @@
+"""Every operation in plain jax.numpy: the oracle of the tests, the fallback, and the base of accelerator back ends."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jetstream_pt.kernels.operands import Activation, Buffer, Matrix, Norm, Pool, PoolShard, Scoring, Shard, Spans
+from jetstream_pt.kernels.quantization import ACTIVATION_BLOCK
+
+_KEYS_PER_PASS = 64  # Attention gathers this many keys for every token at once.
+
+
+def precision(dtype: DTypeLike) -> jax.lax.Precision | None:
+    """Accelerators round float32 operands unless told not to."""
+    return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
+
+
+def to_int8(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """int8[..., n] and float32[..., 1], with a scale for each vector along the last axis."""
+    x = x.astype(jnp.float32)
+    largest = jnp.abs(x).max(-1, keepdims=True)
+    return jnp.rint(x * jnp.where(largest > 1e-30, 127 / largest, 0)).astype(jnp.int8), largest / 127
+
+
+@dataclass(frozen=True)
+class ReferenceBackend:
+    """Weights are [outputs, inputs]. A 4-bit byte holds input i in its low half and input i + inputs / 2 above."""
+
+    name: str = "reference"
+
+    def default_page_size(self, max_length: int, slots: int) -> int:
+        return 16
+
+    def pool_buffers(self, shard: PoolShard) -> dict[str, Buffer]:
+        tokens = (shard.layers * shard.pages, shard.page_size, shard.kv_heads)
+        data = Buffer((*tokens, shard.head_dim), np.int8 if shard.quantized else shard.dtype, head_axis=2)
+        scales = Buffer(tokens, np.float32, head_axis=2)
+        return {"k": data, "v": data} | ({"k_scales": scales, "v_scales": scales} if shard.quantized else {})
+
+    def matrix_buffers(self, shard: Shard) -> tuple[Buffer, Buffer | None]:
+        quantization = shard.quantization
+        if quantization is None:
+            return Buffer((shard.outputs, shard.inputs), shard.dtype), None
+        values = Buffer((shard.outputs, -(-shard.inputs * quantization.bits // 8)), np.int8)
+        scale_dtype = shard.dtype if quantization.block else np.float32
+        return values, Buffer((quantization.blocks(shard.inputs), shard.outputs), scale_dtype)
+
+    def pack(self, shard: Shard, values: np.ndarray, scales: np.ndarray | None, out: Sequence[np.ndarray]) -> None:
+        if shard.quantization and shard.quantization.bits == 4:
+            low, high = np.split(np.pad(values, ((0, 0), (0, shard.inputs % 2))), 2, axis=1)
+            values = (low & 15) | (high << 4)
+        out[0][...] = values
+        if scales is not None:
+            out[1][...] = scales.T
+
+    def unpack(self, shard: Shard, values: jax.Array) -> jax.Array:
+        """Stored values as [..., outputs, inputs], not yet scaled."""
+        if shard.quantization and shard.quantization.bits == 4:
+            return jnp.concatenate([(values << 4) >> 4, values >> 4], axis=-1)[..., : shard.inputs]
+        return values
+
+    def dequantize(self, shard: Shard, values: jax.Array, scales: jax.Array | None, dtype: DTypeLike) -> jax.Array:
+        """Stored values and scales as real [..., outputs, inputs]."""
+        values = self.unpack(shard, values)
+        if shard.quantization and scales is not None:
+            spread = jnp.repeat(scales.swapaxes(-1, -2), shard.quantization.block or 1, axis=-1)
+            values = values * spread[..., : shard.inputs].astype(jnp.float32)
+        return values.astype(dtype)
+
+    def embed(self, ids: jax.Array, table: Matrix, dtype: DTypeLike) -> jax.Array:
+        scales = None if table.scales is None else table.scales[0][:, ids]
+        return self.dequantize(table.shard, table.values[0, ids], scales, dtype)
+
+    def rms_norm(self, x: jax.Array, norm: Norm, layer: jax.Array, live: jax.Array) -> jax.Array:
+        groups = x.astype(jnp.float32).reshape(len(x), -1, norm.weight.shape[1])
+        groups *= jax.lax.rsqrt(jnp.mean(groups * groups, -1, keepdims=True) + norm.epsilon)
+        return (groups * norm.weight[layer]).astype(x.dtype).reshape(x.shape)
+
+    def linear(
+        self, x: jax.Array, matrices: Sequence[Matrix], layer: jax.Array, live: jax.Array, dtype: DTypeLike
+    ) -> Sequence[jax.Array]:
+        products = [(self.matmul(x, matrix, layer), matrix.bias) for matrix in matrices]
+        return [(y if bias is None else y + bias[layer]).astype(dtype) for y, bias in products]
+
+    def matmul(self, x: jax.Array, matrix: Matrix, layer: jax.Array) -> jax.Array:
+        """x @ matrix[layer].T in float32."""
+        scales = None if matrix.scales is None else matrix.scales[layer]
+        weights = self.dequantize(matrix.shard, matrix.values[layer], scales, x.dtype)
+        x = _rounded(x, matrix.shard)
+        return jnp.einsum("ti,oi->to", x, weights, precision=precision(x.dtype), preferred_element_type=jnp.float32)
+
+    def gate(self, gate: jax.Array, up: jax.Array, activation: Activation, live: jax.Array) -> jax.Array:
+        function: Any = {"silu": jax.nn.silu, "gelu_tanh": jax.nn.gelu}[activation]
+        return (function(gate.astype(jnp.float32)) * up).astype(up.dtype)
+
+    def soft_cap(self, x: jax.Array, cap: float, live: jax.Array) -> jax.Array:
+        return cap * jnp.tanh(x / cap)
+
+    def rotation(self, positions: jax.Array, frequencies: jax.Array, scale: float) -> jax.Array:
+        angles = positions[:, None].astype(jnp.float32) * frequencies
+        return scale * jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1)
+
+    def attention(
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        pool: Pool,
+        first_page: jax.Array,
+        spans: Spans,
+        scoring: Scoring,
+        rotation: jax.Array | None,
+    ) -> tuple[jax.Array, Pool]:
+        q, k, v = (x.reshape(len(x), -1, pool.shard.head_dim) for x in (q, k, v))
+        if rotation is not None:
+            q, k = _rotate(q, rotation), _rotate(k, rotation)
+        pool = self.write(pool, k, v, spans.destinations + first_page * pool.shard.page_size)
+        out = self.attend(q, pool, spans._replace(page_table=spans.page_table + first_page), scoring)
+        return out.reshape(len(out), -1), pool
+
+    def write(self, pool: Pool, k: jax.Array, v: jax.Array, destinations: jax.Array) -> Pool:
+        """Stores [T, kv_heads, head_dim] at destinations that already include the layer."""
+        where = jnp.divmod(destinations, pool.shard.page_size)
+        arrays = dict(pool.arrays)
+        for name, x in (("k", k), ("v", v)):
+            if pool.shard.quantized:
+                x, scales = to_int8(x)
+                arrays[f"{name}_scales"] = arrays[f"{name}_scales"].at[where].set(scales[..., 0])
+            arrays[name] = arrays[name].at[where].set(x.astype(arrays[name].dtype))
+        return dataclasses.replace(pool, arrays=arrays)
+
+    def attend(self, q: jax.Array, pool: Pool, spans: Spans, scoring: Scoring) -> jax.Array:
+        """Attention for [T, heads, head_dim], with a page table that already includes the layer."""
+        shard, tokens = pool.shard, len(q)
+        queries = q.astype(jnp.float32).reshape(tokens, shard.kv_heads, -1, shard.head_dim)
+        positions = jnp.where(jnp.arange(tokens) < spans.num_tokens[0], spans.positions, 0)[:, None]
+
+        def accumulate(index: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            top, total, out = state
+            keys = index * _KEYS_PER_PASS + jnp.arange(_KEYS_PER_PASS)
+            where = spans.page_table[spans.span_of[:, None], keys // shard.page_size], keys % shard.page_size
+            visible = keys <= positions
+            if scoring.window is not None:
+                visible &= keys > positions - scoring.window
+
+            def read(name: str) -> jax.Array:
+                x = pool.arrays[name][where].astype(jnp.float32)
+                x = x * pool.arrays[f"{name}_scales"][where][..., None] if shard.quantized else x
+                return jnp.where(visible[..., None, None], x, 0)  # A page's last owner may have left NaN.
+
+            scores = jnp.einsum("thgd,tkhd->thgk", queries, read("k"), precision="highest") * scoring.scale
+            if scoring.soft_cap is not None:
+                scores = scoring.soft_cap * jnp.tanh(scores / scoring.soft_cap)
+            scores = jnp.where(visible[:, None, None], scores, -jnp.inf)
+            new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
+            weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
+            out = out * decay + jnp.einsum("thgk,tkhd->thgd", weights, read("v"), precision="highest")
+            return new_top, total * decay + weights.sum(-1, keepdims=True), out
+
+        zeros = jnp.zeros_like(queries[..., :1])
+        start = (zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros_like(queries))
+        _, total, out = jax.lax.fori_loop(0, positions.max() // _KEYS_PER_PASS + 1, accumulate, start)
+        return (out / total).astype(q.dtype).reshape(q.shape)
+
+    def route(self, logits: jax.Array, top_k: int, normalize: bool, live: jax.Array) -> tuple[jax.Array, jax.Array]:
+        weights, choices = jax.lax.top_k(jax.nn.softmax(logits), top_k)
+        return choices, weights / weights.sum(-1, keepdims=True) if normalize else weights
+
+    def experts(
+        self,
+        x: jax.Array,
+        choices: jax.Array,
+        weights: jax.Array,
+        matrices: Sequence[Matrix],
+        layer: jax.Array,
+        live: jax.Array,
+        activation: Activation,
+    ) -> jax.Array:
+        gate, up, down = matrices
+        count, (tokens, top_k) = gate.spec.experts, choices.shape
+        real = jnp.arange(tokens)[:, None] < live
+        flat = jnp.where(real, choices, count).reshape(-1)  # Padding sorts last, and wakes no expert.
+        order = jnp.argsort(flat)
+        sizes = (flat[:, None] == jnp.arange(count)).sum(0, dtype=jnp.int32)
+        rows = x[order // top_k]
+        halves = [self.grouped_matmul(rows, matrix, layer, sizes).astype(x.dtype) for matrix in (gate, up)]
+        y = self.grouped_matmul(self.gate(halves[0], halves[1], activation, live * top_k), down, layer, sizes)
+        y = y[jnp.argsort(order)].reshape(tokens, top_k, -1)
+        return jnp.where(real, (y * weights[..., None]).sum(1), 0).astype(x.dtype)
+
+    def grouped_matmul(self, x: jax.Array, matrix: Matrix, layer: jax.Array, sizes: jax.Array) -> jax.Array:
+        """In float32, the first sizes[0] rows times the layer's first expert, and so on."""
+        count = matrix.spec.experts
+        own = jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, layer * count, count), matrix)
+        weights = self.dequantize(matrix.shard, own.values, own.scales, x.dtype).swapaxes(1, 2)
+        x = _rounded(x, matrix.shard)
+        return jax.lax.ragged_dot(x, weights, sizes, precision(x.dtype), preferred_element_type=jnp.float32)
+
+
+def _rounded(x: jax.Array, shard: Shard) -> jax.Array:
+    """`x` as the matrix sees it: through int8, if it asks for that."""
+    if not (shard.quantization and shard.quantization.activations):
+        return x
+    blocks = jnp.pad(x, ((0, 0), (0, -shard.inputs % ACTIVATION_BLOCK))).reshape(len(x), -1, ACTIVATION_BLOCK)
+    values, scales = to_int8(blocks)
+    return (values * scales).astype(x.dtype).reshape(len(x), -1)[:, : shard.inputs]
+
+
+def _rotate(x: jax.Array, rotation: jax.Array) -> jax.Array:
+    half = rotation.shape[1] // 2
+    cos, sin = rotation[:, None, :half], rotation[:, None, half:]
+    a, b, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1).astype(x.dtype)

@@ -1,0 +1,32 @@
+"""Chooses the back end for a set of devices."""
+
+import importlib
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jetstream_pt.config import EngineConfig
+from jetstream_pt.kernels.backend import AXIS, Backend, Target
+from jetstream_pt.kernels.reference import ReferenceBackend
+
+logger = logging.getLogger(__name__)
+
+
+def pick_target(devices: Sequence[Any], config: EngineConfig) -> Target:
+    """One tensor-parallel replica over `devices`."""
+    platform = devices[0].platform
+    dtype = np.dtype(jnp.bfloat16 if config.bf16_enable else jnp.float32)
+    backend: Backend = ReferenceBackend()
+    if config.kernels == "reference":
+        logger.warning("Using the slow path, plain jax.numpy, as --kernels=reference asks")
+    elif platform in ("tpu", "gpu"):
+        backend = importlib.import_module(f"jetstream_pt.kernels.{platform}").create_backend(devices, config)
+    else:
+        logger.warning("Using the slow path, plain jax.numpy: there are no tuned kernels for %s", platform)
+    # CPUs compute in float32 anyway, so narrower activations would only add conversions.
+    activation_dtype = np.dtype(np.float32) if platform == "cpu" else dtype
+    return Target(Mesh(np.array(devices), (AXIS,)), backend, dtype, activation_dtype)
