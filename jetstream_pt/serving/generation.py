@@ -1,0 +1,87 @@
+"""One open request, as the event loop sees it."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import TYPE_CHECKING
+
+from jetstream_pt.errors import JetstreamError
+from jetstream_pt.request import Delta
+
+if TYPE_CHECKING:
+    from jetstream_pt.engine.service import Job
+
+
+class Generation:
+    """The deltas of all of a job's samples, for one reader, who must call `cancel` when done.
+
+    A request that fails raises its error from the iterator, so every delta that is yielded is a good one.
+    """
+
+    def __init__(self, job: "Job", request_id: str, arrived_at: float, release: Callable[["Generation"], None]) -> None:
+        self.job = job
+        self.request_id = request_id
+        self.prompt_tokens = len(job.prompt_ids)
+        self.completion_tokens = 0
+        self.cached_tokens = 0
+
+        self.arrived_at = arrived_at
+        self.queued_at = time.monotonic()
+        self.first_token_at: float | None = None
+        self.unread_tokens = 0  # An alternative in a log-probability counts as a token: it is as large.
+        self.open_samples = job.params.n
+        self.error: JetstreamError | None = None
+
+        self._release = release
+        self._unread: list[Delta] = []
+        self._changed = asyncio.Event()
+
+    @property
+    def ended(self) -> bool:
+        """Nothing more will be added, although some may still be unread."""
+        return self.error is not None or not self.open_samples
+
+    async def __aiter__(self) -> AsyncIterator[Delta]:
+        async for batch in self.batches():
+            for delta in batch:
+                yield delta
+
+    async def batches(self) -> AsyncIterator[list[Delta]]:
+        """All the deltas that are ready, each time: a reader who falls behind catches up in one write."""
+        while True:
+            if self._unread:
+                yield self._take()
+            elif self.error is not None:
+                raise self.error
+            elif not self.open_samples:
+                return
+            else:
+                self._changed.clear()
+                await self._changed.wait()
+
+    def cancel(self) -> None:
+        """Frees whatever the request still holds. Safe to repeat."""
+        self._release(self)
+        self.open_samples = 0
+        self._take()
+        self._changed.set()
+
+    def add(self, delta: Delta) -> int:
+        """Keeps a delta for the reader and returns its size in tokens."""
+        size = 1 + (len(delta.logprob.top) if delta.logprob else 0)
+        self.unread_tokens += size
+        self.completion_tokens += delta.token_id is not None
+        self.open_samples -= delta.finish_reason is not None
+        self._unread.append(delta)
+        self._changed.set()
+        return size
+
+    def fail(self, error: JetstreamError, *, drop_unread: bool = False) -> None:
+        self.error = error
+        if drop_unread:
+            self._take()
+        self._changed.set()
+
+    def _take(self) -> list[Delta]:
+        batch, self._unread, self.unread_tokens = self._unread, [], 0
+        return batch

@@ -1,0 +1,137 @@
+"""JetStream's gRPC service, with standard health checks and reflection."""
+
+import logging
+from pathlib import Path
+
+import grpc
+from google.protobuf import descriptor_pool
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+from jetstream_pt.errors import ConfigError, EngineError, InvalidRequestError, JetstreamError, OverloadedError
+from jetstream_pt.serving import wire
+from jetstream_pt.serving.orchestrator import Generation, Orchestrator, request_id_from
+from jetstream_pt.serving.proto import jetstream_pb2 as pb
+from jetstream_pt.serving.proto import jetstream_pb2_grpc
+from jetstream_pt.serving.settings import ServerConfig
+
+logger = logging.getLogger(__name__)
+
+SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Orchestrator"].full_name
+
+_STATUS = {
+    InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    EngineError: grpc.StatusCode.UNAVAILABLE,
+}
+_MAX_DETAIL_BYTES = 2000  # Escaping can triple them, and clients refuse more than 8 KiB of headers.
+
+
+class _Servicer(jetstream_pb2_grpc.OrchestratorServicer):
+    def __init__(self, orchestrator: Orchestrator, config: ServerConfig) -> None:
+        self._orchestrator = orchestrator
+        self._config = config
+
+    async def HealthCheck(
+        self, request: pb.HealthCheckRequest, context: grpc.aio.ServicerContext
+    ) -> pb.HealthCheckResponse:
+        return pb.HealthCheckResponse(is_live=self._orchestrator.live)
+
+    async def Decode(self, request: pb.DecodeRequest, context: grpc.aio.ServicerContext) -> None:
+        """gRPC cancels this coroutine when the client hangs up or its deadline passes."""
+        headers = dict(context.invocation_metadata())
+        request_id = request_id_from(headers.get("x-request-id"))
+        context.set_trailing_metadata((("x-request-id", request_id),))
+        if not self._config.accepts(headers.get("authorization")):
+            logger.info("request %s unauthenticated", request_id)
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "send the API key as `authorization: Bearer KEY`")
+        if request.lora_adapter_id:
+            await context.abort(grpc.StatusCode.UNIMPLEMENTED, "lora_adapter_id is set, but LoRA is not supported")
+        try:
+            generation = await self._start(request, request_id)
+            try:
+                await _stream(generation, context, with_text=request.HasField("text_content"))
+            finally:
+                generation.cancel()
+        except JetstreamError as error:
+            status = next((code for kind, code in _STATUS.items() if isinstance(error, kind)), grpc.StatusCode.INTERNAL)
+            await context.abort(status, str(error).encode(errors="replace")[:_MAX_DETAIL_BYTES].decode(errors="ignore"))
+
+    async def _start(self, request: pb.DecodeRequest, request_id: str) -> Generation:
+        try:
+            prompt, params = wire.read_prompt(request), wire.read_params(request)
+        except InvalidRequestError as error:
+            self._orchestrator.record_refusal(request_id, error)
+            raise
+        return await self._orchestrator.start(
+            prompt,
+            params,
+            request_id=request_id,
+            add_bos=not (request.has_bos or request.session_cache),
+            jetstream=not request.HasField("sampling_params"),
+        )
+
+
+async def _stream(generation: Generation, context: grpc.aio.ServicerContext, *, with_text: bool) -> None:
+    unfinished = generation.job.params.n
+    async for batch in generation.batches():
+        for response in wire.write_responses(batch, with_text=with_text):
+            unfinished -= bool(response.stream_content.samples[0].finish_reason)
+            if not unfinished:
+                response.usage.prompt_tokens = generation.prompt_tokens
+                response.usage.completion_tokens = generation.completion_tokens
+                response.usage.cached_tokens = generation.cached_tokens
+            try:
+                await context.write(response)
+            except grpc.aio.InternalError:  # The client left during the write.
+                return
+
+
+class GrpcServer:
+    """Build it inside the event loop that will run it."""
+
+    def __init__(self, orchestrator: Orchestrator, config: ServerConfig) -> None:
+        self._config = config
+        # Calls wait inside gRPC until the loop picks them up. By default it cancels some past the first thousand,
+        # health checks among them; the orchestrator's own limit should be the one that a client meets.
+        pending = min(2 * orchestrator.service.config.max_queued_requests + 4096, 1 << 30)
+        options = {
+            "grpc.server.max_pending_requests": pending,
+            "grpc.server.max_pending_requests_hard_limit": pending,
+            "grpc.server_max_unrequested_time_in_server": 300,
+            "grpc.so_reuseport": 0,  # Otherwise two servers on one port would silently split its traffic.
+            "grpc.max_receive_message_length": config.max_request_bytes,
+            "grpc.keepalive_time_ms": 60_000,  # Finds clients that vanished without closing.
+            "grpc.keepalive_permit_without_calls": 1,
+            "grpc.http2.min_ping_interval_without_data_ms": 5_000,  # Clients may ping while they wait in the queue.
+        }
+        self._server = grpc.aio.server(options=list(options.items()))
+        self._health = health.aio.HealthServicer()
+        jetstream_pb2_grpc.add_OrchestratorServicer_to_server(_Servicer(orchestrator, config), self._server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+
+        pool = descriptor_pool.DescriptorPool()
+        for module in (pb, health_pb2, reflection_pb2):
+            pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
+        names = (SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        reflection.enable_server_reflection(names, self._server, pool)
+
+    async def start(self, address: str) -> int:
+        """Listens on `host:port` and returns the port."""
+        try:
+            if self._config.tls_cert:
+                pair = Path(self._config.tls_key).read_bytes(), Path(self._config.tls_cert).read_bytes()
+                port = self._server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+            else:
+                port = self._server.add_insecure_port(address)
+        except RuntimeError as error:
+            raise ConfigError(f"gRPC cannot listen on {address}: the port is in use or the TLS key is unfit") from error
+        await self._health.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
+        await self._server.start()
+        return port
+
+    async def fail_health(self) -> None:
+        await self._health.enter_graceful_shutdown()
+
+    async def stop(self, grace: float) -> None:
+        await self._server.stop(grace)

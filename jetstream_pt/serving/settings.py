@@ -1,0 +1,66 @@
+"""The server's settings. Each field is a flag of `jpt serve`."""
+
+import hmac
+import os
+from dataclasses import dataclass
+
+from jetstream_pt.config import Settings, setting
+from jetstream_pt.errors import ConfigError
+
+API_KEY_VARIABLE = "JETSTREAM_API_KEY"
+MAX_UNREAD_TOKENS = 1 << 20  # Each is about 150 bytes.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerConfig(Settings):
+    """Where to listen, whom to answer and how to stop."""
+
+    host: str = setting("127.0.0.1", "Address to listen on; 0.0.0.0 or :: opens the server to other machines.")
+    port: int = setting(9000, "gRPC port; 0 picks a free one.", low=0, high=65535)
+    http_port: int = setting(8000, "HTTP port; 0 picks a free one.", low=0, high=65535)
+    prometheus_port: int = setting(0, "Port that serves only metrics, without key or TLS; 0 is off.", low=0, high=65535)
+
+    api_key: str = setting("", f"Bearer token that clients must send. Default: {API_KEY_VARIABLE}.", secret=True)
+    tls_cert: str = setting("", "PEM certificate chain. With --tls_key, both protocols use TLS.")
+    tls_key: str = setting("", "PEM private key of --tls_cert, not encrypted.")
+    max_request_bytes: int = setting(16 << 20, "Largest HTTP body or gRPC request.", low=1024, high=1 << 30)
+    max_unread_tokens: int = setting(
+        MAX_UNREAD_TOKENS, "Tokens kept for slow readers, in total; past it the slowest is dropped.", low=1
+    )
+    drain_timeout: float = setting(25.0, "Seconds that open requests get to finish after SIGTERM.", low=0)
+
+    log_prompts: bool = setting(False, "Write each request's prompt to the log.")
+    save_traffic: str = setting("", "File that receives the histogram of step sizes, each minute and at exit.")
+    enable_jax_profiler: bool = setting(False, "Start JAX's profiler server. It listens on every interface.")
+    jax_profiler_port: int = setting(9999, "Port of the profiler server.", low=1, high=65535)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "api_key", self.api_key or os.environ.get(API_KEY_VARIABLE, "").strip())
+        if not all("!" <= char <= "~" for char in self.api_key):
+            raise ConfigError("the API key must be printable ASCII without spaces, or no client could send it")
+        if not self.host:
+            raise ConfigError("--host is empty: use 127.0.0.1 for this machine only, or 0.0.0.0 for every interface")
+        if bool(self.tls_cert) != bool(self.tls_key):
+            raise ConfigError("--tls_cert and --tls_key go together: give both or neither")
+        taken: dict[int, str] = {}
+        for name, port in self.ports().items():
+            if port and taken.setdefault(port, name) != name:
+                raise ConfigError(f"--{taken[port]} and --{name} are both {port}")
+
+    def ports(self) -> dict[str, int]:
+        """The ports in use, by flag name."""
+        ports = {"port": self.port, "http_port": self.http_port}
+        if self.prometheus_port:
+            ports["prometheus_port"] = self.prometheus_port
+        if self.enable_jax_profiler:
+            ports["jax_profiler_port"] = self.jax_profiler_port
+        return ports
+
+    def accepts(self, authorization: str | None) -> bool:
+        """Whether a request with this Authorization header may be served."""
+        if not self.api_key:
+            return True
+        scheme, _, token = (authorization or "").partition(" ")
+        token = token.strip()
+        return scheme.lower() == "bearer" and token.isascii() and hmac.compare_digest(token, self.api_key)

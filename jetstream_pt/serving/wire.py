@@ -1,0 +1,78 @@
+"""JetStream's messages to and from the engine's values."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jetstream_pt.errors import InvalidRequestError
+from jetstream_pt.params import SamplingParams
+from jetstream_pt.request import Delta, TokenLogprob
+from jetstream_pt.serving.proto import jetstream_pb2 as pb
+
+DEFAULT_MAX_TOKENS = 256  # proto3 cannot tell 0 from unset, and to JetStream's clients neither means "no limit".
+
+_FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
+
+
+def read_prompt(request: pb.DecodeRequest) -> str | list[int]:
+    prompt = request.text_content.text or list(request.token_content.token_ids)
+    if not prompt:
+        raise InvalidRequestError("the prompt has 0 tokens and needs at least 1: set text_content or token_content")
+    return prompt
+
+
+def read_params(request: pb.DecodeRequest) -> SamplingParams:
+    """The message's fields have the names of `SamplingParams`' own, and only those that are set are listed."""
+    fields: dict[str, Any] = {field.name: value for field, value in request.sampling_params.ListFields()}
+    for name, container in (("stop", tuple), ("stop_token_ids", tuple), ("choice", tuple), ("logit_bias", dict)):
+        if name in fields:
+            fields[name] = container(fields[name])
+    if "sampler_params" in fields:
+        fields["sampler_params"] = _json_object(fields["sampler_params"], "sampler_params")
+    return SamplingParams(
+        max_tokens=request.max_tokens or DEFAULT_MAX_TOKENS,
+        n=request.num_samples or 1,
+        priority=request.priority,
+        **fields,
+    )
+
+
+def write_responses(deltas: Sequence[Delta], *, with_text: bool) -> Iterator[pb.DecodeResponse]:
+    """A message for each sample among `deltas`. JetStream's clients read `samples[0]` and nothing else."""
+    by_sample: dict[int, list[Delta]] = {}
+    for delta in deltas:
+        by_sample.setdefault(delta.sample, []).append(delta)
+    for index, run in by_sample.items():
+        response = pb.DecodeResponse()
+        sample = response.stream_content.samples.add(index=index)
+        if with_text:
+            sample.text = "".join(delta.text for delta in run)
+        for delta in run:
+            if delta.token_id is not None:
+                sample.token_ids.append(delta.token_id)
+            if delta.logprob is not None:
+                sample.logprobs.append(_logprob(delta.logprob))
+            if delta.prompt is not None and delta.prompt.logprobs:
+                sample.prompt_logprobs.extend(_logprob(entry) for entry in delta.prompt.logprobs if entry is not None)
+            if delta.finish_reason is not None:
+                sample.finish_reason = _FINISH_REASONS[delta.finish_reason]
+        yield response
+
+
+def _logprob(entry: TokenLogprob) -> pb.TokenLogprob:
+    return pb.TokenLogprob(
+        token_id=entry.token_id,
+        logprob=entry.logprob,
+        top_token_ids=[token_id for token_id, _ in entry.top],
+        top_logprobs=[logprob for _, logprob in entry.top],
+    )
+
+
+def _json_object(text: str, field: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{field} is not valid JSON: {error}", field) from None
+    if not isinstance(value, dict):
+        raise InvalidRequestError(f"{field} must be a JSON object, not {type(value).__name__}", field)
+    return value
