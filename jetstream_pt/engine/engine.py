@@ -1,0 +1,223 @@
+"""One model on one mesh: the scheduler's plans, run on the device, one step ahead of their tokens."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jetstream_pt.engine.runner import Outcomes, Runner
+from jetstream_pt.errors import EngineError, JetstreamError, OverloadedError, SamplerError
+from jetstream_pt.models import Model
+from jetstream_pt.request import PromptReport, Request, TokenEvent, TokenLogprob
+from jetstream_pt.sampling import Constraint, SamplerSet
+from jetstream_pt.scheduling.pages import PagePool
+from jetstream_pt.scheduling.scheduler import Scheduler
+from jetstream_pt.scheduling.sequence import Sequence, Step
+
+_NAN_LOGITS = -2
+
+
+class Prefix(NamedTuple):
+    """A prefilled prompt: its first token, and a lease on its pages that `insert` or `cancel` consumes."""
+
+    request: Request
+    first: TokenEvent
+
+
+@dataclass(slots=True)
+class _Prompt:
+    """What is known of a prompt until its first token carries it off."""
+
+    started_at: float
+    weight_version: int
+    logprobs: list[TokenLogprob | None] = field(default_factory=lambda: [None])
+
+
+class _Launched(NamedTuple):
+    step: Step
+    done: jax.Array
+    sampled: Outcomes | None
+    scored: list[tuple[Sequence, Outcomes]]
+
+
+class Engine:
+    """Not thread-safe: one thread makes every call. `submit` and `step` are the resumable forms of the stages."""
+
+    def __init__(self, runner: Runner, samplers: SamplerSet) -> None:
+        self.sizes = sizes = runner.sizes
+        pages = PagePool(sizes.pages - 1, sizes.page_size)
+        self.scheduler = Scheduler(sizes.slots, sizes.max_length, pages, sizes.token_buckets)
+        self.step_sizes: Counter[int] = Counter()
+        self.weight_version = 0
+        self._runner = runner
+        self._samplers = samplers
+        self._launched: _Launched | None = None
+        self._undelivered: list[TokenEvent] = []
+        # By request id.
+        self._prompts: dict[int, _Prompt] = {}
+        self._constraints: dict[int, Constraint] = {}
+        self._leased_records: dict[int, np.ndarray] = {}
+
+    def prefill(self, request: Request, constraint: Constraint | None = None) -> Prefix:
+        """Runs a prompt up to its first token. Live slots advance meanwhile; `generate` reports their tokens."""
+        self.submit(request, constraint, lease=True)
+        while True:
+            events = self.step()
+            self._undelivered.extend(event for event in events if event.request_id != request.id)
+            for event in events:
+                if event.request_id == request.id:
+                    return Prefix(request, event)
+            if not events and not self.busy:
+                self.cancel(request.id)
+                raise OverloadedError("the pool is full of prefixes: insert or cancel some before the next prefill")
+
+    def insert(self, prefix: Prefix) -> None:
+        """Hands a prefix's pages to the next free slot. A prefix that ended at its first token needs none."""
+        if prefix.first.finish_reason:
+            return
+        sequence = self.scheduler.sequences.get(prefix.request.id)
+        if sequence is None or not sequence.leasing:
+            raise EngineError(f"the prefix of request {prefix.request.id} was already inserted or cancelled")
+        self.scheduler.insert(sequence)
+
+    def generate(self) -> list[TokenEvent]:
+        """Advances the live slots until there are tokens to report. Empty means that nothing is live."""
+        events, self._undelivered = self._undelivered, []
+        while not events:
+            events = self.step()
+            if not self.busy:
+                break
+        return events
+
+    @property
+    def busy(self) -> bool:
+        """Whether the last `step` launched anything. If not, neither will the next, until a request arrives."""
+        return self._launched is not None
+
+    def submit(self, request: Request, constraint: Constraint | None = None, *, lease: bool = False) -> None:
+        self.scheduler.add(request, lease=lease)
+        if constraint is not None:
+            self._constraints[request.id] = constraint
+
+    def cancel(self, request_id: int) -> TokenEvent | None:
+        """The request's last event, or None if it has already had it."""
+        sequence = self.scheduler.sequences.get(request_id)
+        if sequence is None:
+            return None
+        self.scheduler.end(sequence)
+        self._forget(request_id)
+        return TokenEvent(request_id, None, "cancelled")
+
+    def set_weights(self, model: Model) -> None:
+        """Later steps use these weights. Running sequences keep the keys and values they have."""
+        self._runner.weights = jax.tree.leaves(model)
+        self.weight_version += 1
+        self.scheduler.forget_prefixes()
+
+    def step(self) -> list[TokenEvent]:
+        """Launches a step and returns the events of the one before.
+
+        Only sampling depends on the earlier tokens reaching the host, through the grammars' masks. So the layers are
+        launched first, and the host reads tokens and computes masks while they run.
+        """
+        step = self.scheduler.plan()
+        if step is None:
+            events = self.settle()
+            # A sequence that ended just now may have made room for one that could not run.
+            return events + self.step() if events else events
+        self._load(step.admitted)
+        done = self._runner.forward(step, self.scheduler.page_table)
+        self.step_sizes[step.size] += 1
+        logits = self._runner.logits(np.cumsum(step.counts[: len(step.sampled)]) - 1) if step.sampled else None
+        events = self.settle()
+        self._launched = _Launched(
+            step, done, None if logits is None else self._sample(step, logits), self._score(step)
+        )
+        return events
+
+    def settle(self) -> list[TokenEvent]:
+        """Waits for the launched step. Its results go to sequences, not slots, so none can reach a later occupant."""
+        launched, self._launched = self._launched, None
+        if launched is None:
+            return []
+        for sequence, scores in launched.scored:
+            if not sequence.ended:
+                top = sequence.request.params.prompt_logprobs or 0
+                self._prompts[sequence.request.id].logprobs.extend(scores.logprob(i, top) for i in range(scores.live))
+        outcomes = launched.sampled
+        if outcomes is None:
+            launched.done.block_until_ready()  # Or a long prompt would queue all its chunks ahead of new arrivals.
+            return []
+        return [
+            self._accept(sequence, token, outcomes, row)
+            for row, (sequence, token) in enumerate(zip(launched.step.sampled, outcomes.tokens(), strict=True))
+            if not sequence.ended
+        ]
+
+    def _load(self, admitted: list[Sequence]) -> None:
+        for sequence in admitted:
+            request = sequence.request
+            record = self._leased_records.pop(request.id, None)
+            if record is None:
+                record = self._samplers.record(request)
+                self._prompts[request.id] = _Prompt(time.monotonic(), self.weight_version)
+            self._runner.load(sequence.slot, record, sequence.tokens)
+
+    def _sample(self, step: Step, logits: jax.Array) -> Outcomes:
+        live, masks = len(step.sampled), None
+        for row, sequence in enumerate(step.sampled if self._constraints else ()):
+            if constraint := self._constraints.get(sequence.request.id):
+                masks = self._runner.blank_masks(logits) if masks is None else masks
+                constraint.fill(masks[row])
+        return self._runner.sample(logits, step.slots[:live], np.add(step.starts[:live], step.counts[:live]), masks)
+
+    def _score(self, step: Step) -> list[tuple[Sequence, Outcomes]]:
+        return [
+            (sequence, outcomes)
+            for sequence, offset, positions in step.scored
+            for outcomes in self._runner.score(
+                offset, sequence.request.prompt[positions.start + 1 : positions.stop + 1]
+            )
+        ]
+
+    def _accept(self, sequence: Sequence, token: int, outcomes: Outcomes, row: int) -> TokenEvent:
+        request = sequence.request
+        if token < 0:
+            return self._fail(sequence, _sampling_error(request, token))
+        if request.id in self._constraints and token not in request.stop_ids:
+            try:
+                self._constraints[request.id].advance(token)
+            except SamplerError as error:
+                return self._fail(sequence, error)
+        finish_reason = self.scheduler.accept(sequence, token)
+        top = request.params.logprobs
+        logprob = None if top is None else outcomes.logprob(row, top)
+        report = self._report(sequence, outcomes, row) if request.id in self._prompts else None
+        if finish_reason:
+            self._forget(request.id)
+        return TokenEvent(request.id, token, finish_reason, logprob, report)
+
+    def _report(self, sequence: Sequence, outcomes: Outcomes, row: int) -> PromptReport:
+        request = sequence.request
+        if sequence.leasing:
+            self._leased_records[request.id] = outcomes.record(row)
+        prompt = self._prompts.pop(request.id)
+        logprobs = None if request.params.prompt_logprobs is None else tuple(prompt.logprobs)
+        return PromptReport(sequence.cached_tokens, prompt.started_at, prompt.weight_version, logprobs)
+
+    def _fail(self, sequence: Sequence, error: JetstreamError) -> TokenEvent:
+        self.cancel(sequence.request.id)
+        return TokenEvent(sequence.request.id, None, "error", error=error)
+
+    def _forget(self, request_id: int) -> None:
+        for table in (self._prompts, self._constraints, self._leased_records):
+            table.pop(request_id, None)
+
+
+def _sampling_error(request: Request, code: int) -> SamplerError:
+    if code == _NAN_LOGITS:
+        return SamplerError("the model's logits hold NaN: check its weights, or try --bf16_enable=false")
+    return SamplerError(f"sampler {request.params.sampler!r} chose a token that is out of range or not allowed")

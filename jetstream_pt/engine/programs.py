@@ -1,0 +1,193 @@
+"""Every program that an engine runs, described by shapes alone, so that it compiles without weights or a device.
+
+The trunk is compiled per bucket of tokens, the head and the samplers per bucket of rows. They meet in a buffer of
+fixed size, which makes the number of programs a sum and not a product.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jetstream_pt import kernels
+from jetstream_pt.engine import inputs
+from jetstream_pt.engine.sizes import Sizes
+from jetstream_pt.models import Model
+from jetstream_pt.sampling import SamplerSet
+
+
+class State(NamedTuple):
+    """What an engine keeps on the device between steps. Programs update it in place."""
+
+    pool: kernels.Pool
+    hidden: Any  # [largest bucket, width]: the last step's output.
+    history: Any  # [slots, max length]: each slot's tokens. The next step reads its input here, not from the host.
+    records: Any  # [slots, record width]: each slot's sampling parameters and sampler state.
+
+
+@dataclass(frozen=True)
+class Program:
+    kind: str
+    size: int
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    results: Any  # Their shardings.
+    donated: tuple[int, ...]
+    mesh: Mesh
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}[{self.size}]" if self.size else self.kind
+
+    def lower(self) -> jax.stages.Lowered:
+        def named(*arguments: Any) -> Any:
+            return self.function(*arguments)
+
+        named.__name__ = self.kind  # Profiles and the compile cache show this name.
+        jitted = jax.jit(named, out_shardings=self.results, donate_argnums=self.donated)
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            return jitted.lower(*self.arguments)
+
+
+class Programs:
+    def __init__(self, model: Model, samplers: SamplerSet, sizes: Sizes, target: kernels.Target, int8_cache: bool):
+        self.sizes = sizes
+        self.mesh = target.mesh
+        self._samplers = samplers
+        # Weights cross into a program as a flat list: flattening the model on every call would cost more than a launch.
+        self.weights, self._structure = jax.tree.flatten(model)
+        self.state = State(
+            pool=kernels.abstract_pool(target, *model.kv_shape, sizes.page_size, sizes.pages, int8_cache),
+            hidden=self._array((sizes.token_buckets[-1], model.config.width), target.activation_dtype),
+            history=self._array((sizes.slots, sizes.max_length)),
+            records=self._array((sizes.slots, samplers.record_width)),
+        )
+        self._vocab_size: int = model.config.vocab_size
+
+    def all(self) -> list[Program]:
+        """The slowest to compile come first."""
+        rows = self.sizes.row_buckets
+        return [
+            *map(self.sample, reversed(rows)),
+            *map(self.step, reversed(self.sizes.token_buckets)),
+            *map(self.head, rows),
+            self.score(rows[-1]),
+            self.load(),
+            self.allocate(),
+        ]
+
+    def masks(self, rows: int) -> jax.ShapeDtypeStruct:
+        return self._array((rows, -(-self._vocab_size // 32)), jnp.uint32)
+
+    def allocate(self) -> Program:
+        """Makes the empty state, and for each bucket of rows the masks of a step without grammars."""
+        shapes = self.state, [self.masks(rows) for rows in self.sizes.row_buckets]
+        zeros = partial(jax.tree.map, lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+        return self._program("allocate", 0, zeros, (), shapes)
+
+    def load(self) -> Program:
+        """Puts a sequence's tokens and record into its slot."""
+
+        def load(history: jax.Array, records: jax.Array, vector: jax.Array) -> tuple[jax.Array, jax.Array]:
+            slot, tokens, record = inputs.read_slot(self.sizes, vector)
+            return history.at[slot].set(tokens), records.at[slot].set(record)
+
+        slots = self.state.history, self.state.records
+        vector = self._array((1 + self.sizes.max_length + self._samplers.record_width,))
+        return self._program("load", 0, load, (*slots, vector), slots, donated=(0, 1))
+
+    def step(self, bucket: int) -> Program:
+        """Runs a step's spans through the layers, filling their pages. The last result is there to be waited on."""
+
+        def step(weights: list, pool: kernels.Pool, hidden: jax.Array, history: jax.Array, vector: jax.Array) -> tuple:
+            slots, spans = inputs.read_spans(self.sizes, bucket, vector)
+            output, pool = self._model(weights).trunk(history[slots, spans.positions], spans, pool)
+            return pool, jax.lax.dynamic_update_slice(hidden, output.astype(hidden.dtype), (0, 0)), output[0, 0]
+
+        pool, hidden, history, _ = self.state
+        arguments = self.weights, pool, hidden, history, self._array((inputs.spans_length(self.sizes, bucket),))
+        return self._program("step", bucket, step, arguments, (pool, hidden, self._array(())), donated=(1, 2))
+
+    def head(self, rows: int) -> Program:
+        """Gives the logits of chosen tokens of the last step. They leave split by row, each device's rows whole."""
+
+        def head(weights: list, hidden: jax.Array, vector: jax.Array) -> jax.Array:
+            live, (indices,) = inputs.read_rows(rows, vector)
+            logits = self._model(weights).head(hidden[indices], live[None])
+            return jax.lax.with_sharding_constraint(logits, self._logits(rows).sharding)[:, : self._vocab_size]
+
+        arguments = self.weights, self.state.hidden, self._array((1 + rows,))
+        return self._program("head", rows, head, arguments, self._logits(rows))
+
+    def sample(self, rows: int) -> Program:
+        """Draws each row's token into its slot. Also returns the rows' outcomes and their advanced records."""
+
+        def local(live: jax.Array, history: jax.Array, *by_row: jax.Array) -> tuple[jax.Array, jax.Array]:
+            logits, records, slots, lengths, masks = by_row
+            drawn = self._samplers.sample(logits, records, history, slots, lengths, masks, live)
+            return _outcomes(drawn.tokens, drawn.logprobs, drawn.top_ids, drawn.top_logprobs), drawn.records
+
+        def sample(
+            history: jax.Array, records: jax.Array, logits: jax.Array, masks: jax.Array, vector: jax.Array
+        ) -> tuple[jax.Array, ...]:
+            live, (slots, lengths) = inputs.read_rows(rows, vector)
+            outcomes, advanced = self._by_row(local, live, (history,), (logits, records[slots], slots, lengths, masks))
+            slots = jnp.where(jnp.arange(rows) < live, slots, self.sizes.slots)
+            # A failed row reports a negative id, and is read once more before the host ends it.
+            history = history.at[slots, lengths].set(jnp.maximum(outcomes[:, 0], 0), mode="drop")
+            return history, records.at[slots].set(advanced, mode="drop"), outcomes, advanced
+
+        slots = self.state.history, self.state.records
+        arguments = *slots, self._logits(rows), self.masks(rows), self._array((1 + 2 * rows,))
+        return self._program("sample", rows, sample, arguments, (*slots, self._array(()), self._array(())), (0, 1))
+
+    def score(self, rows: int) -> Program:
+        """Gives the outcomes of tokens that are already known: a prompt's."""
+
+        def local(live: jax.Array, logits: jax.Array, targets: jax.Array) -> jax.Array:
+            return _outcomes(targets, *self._samplers.score(logits, targets, live))
+
+        def score(logits: jax.Array, vector: jax.Array) -> jax.Array:
+            live, (targets,) = inputs.read_rows(rows, vector)
+            return self._by_row(local, live, (), (logits, targets))
+
+        return self._program("score", rows, score, (self._logits(rows), self._array((1 + rows,))), self._array(()))
+
+    def _by_row(self, function: Callable[..., Any], live: jax.Array, whole: tuple, by_row: tuple) -> Any:
+        """Calls `function(live, *whole, *by_row)` on each device's share of the rows."""
+        if self.mesh.size == 1:
+            return function(live, *whole, *by_row)
+        share = len(by_row[0]) // self.mesh.size
+
+        def local(live: jax.Array, *arguments: jax.Array) -> Any:
+            return function(jnp.clip(live - jax.lax.axis_index("x") * share, 0, share), *arguments)
+
+        specs = (P(),) * (1 + len(whole)) + (P("x"),) * len(by_row)
+        sharded = jax.shard_map(local, mesh=self.mesh, in_specs=specs, out_specs=P("x"), check_vma=False)
+        return sharded(live, *whole, *by_row)
+
+    def _model(self, weights: list) -> Model:
+        return jax.tree.unflatten(self._structure, weights)
+
+    def _array(self, shape: tuple[int, ...], dtype: Any = jnp.int32, *axes: str) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, P(*axes)))
+
+    def _logits(self, rows: int) -> jax.ShapeDtypeStruct:
+        return self._array((rows, self._vocab_size), jnp.float32, "x")
+
+    def _program(
+        self, kind: str, size: int, function: Callable[..., Any], arguments: tuple, like: Any, donated: tuple = ()
+    ) -> Program:
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, like)
+        return Program(kind, size, function, arguments, shardings, donated, self.mesh)
+
+
+def _outcomes(tokens: jax.Array, logprobs: jax.Array, top_ids: jax.Array, top_logprobs: jax.Array) -> jax.Array:
+    """One int32 row per token, to reach the host in one transfer: its id and the top ids, then the floats' bits."""
+    floats = jnp.concatenate([logprobs[:, None], top_logprobs], axis=1)
+    return jnp.concatenate([tokens[:, None], top_ids, jax.lax.bitcast_convert_type(floats, jnp.int32)], axis=1)

@@ -1,0 +1,112 @@
+"""Every fixed shape of an engine, derived from the flags, the model and free memory."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jetstream_pt import kernels
+from jetstream_pt.config import EngineConfig
+from jetstream_pt.engine.memory import bytes_per_device, gib
+from jetstream_pt.errors import ConfigError
+from jetstream_pt.models import Model, ModelConfig
+from jetstream_pt.scheduling.buckets import Buckets, ladder, parse_buckets, within_budget
+
+
+class _Defaults(NamedTuple):
+    slots: int
+    ladder: tuple[int, int, int]
+
+
+# A CPU is compute-bound from a few tokens on, so a longer step would only stall the running streams. An accelerator
+# reads its weights in the time of a few hundred tokens, so a shorter one would waste it.
+_CPU = _Defaults(slots=32, ladder=(1, 64, 256))
+_ACCELERATOR = _Defaults(slots=256, ladder=(16, 256, 1024))
+
+# A host's memory is shared with other programs: unasked, the pool takes this much per slot and at most half of it.
+_HOST_TOKENS_PER_SLOT = 1024
+
+# For the step's activations and the runtime's own needs; `jpt plan` checks it against the compiler's figures.
+_RESERVE_SHARE = 0.03
+
+
+@dataclass(frozen=True)
+class Sizes:
+    slots: int
+    max_length: int
+    page_size: int
+    pages: int  # Per layer, the scratch page included.
+    token_buckets: tuple[int, ...]
+    row_buckets: tuple[int, ...]
+    omitted_buckets: tuple[int, ...] = ()
+
+    @property
+    def capacity(self) -> int:
+        """Tokens that the pool can hold."""
+        return (self.pages - 1) * self.page_size
+
+    @property
+    def pages_per_sequence(self) -> int:
+        return -(-self.max_length // self.page_size)
+
+
+def derive_sizes(
+    config: EngineConfig, model_config: ModelConfig, model: Model, target: kernels.Target, free_bytes: int
+) -> Sizes:
+    """`free_bytes` is what each device has before the weights are loaded."""
+    on_host = target.mesh.devices.flat[0].platform == "cpu"
+    defaults = _CPU if on_host else _ACCELERATOR
+    slots = config.batch_size or defaults.slots
+    length = config.max_cache_length or model_config.max_positions
+    if length > model_config.max_positions:
+        raise ConfigError(f"--max_cache_length={length} is above the model's {model_config.max_positions} positions")
+    page_size = config.paged_attention_page_size or kernels.default_page_size(target, length, slots)
+    buckets = _token_buckets(config, defaults, slots)
+    row_buckets = _row_buckets(target, slots)
+
+    weights = bytes_per_device(model)
+    page_bytes = bytes_per_device(
+        kernels.abstract_pool(target, *model.kv_shape, page_size, 1, config.quantize_kv_cache)
+    )
+    logits = 4 * row_buckets[-1] * model_config.vocab_size // target.mesh.size
+    # Two steps' logits can be alive at once, and a sampler makes a few copies of its own.
+    reserve = int(_RESERVE_SHARE * free_bytes) + 4 * logits + 4 * slots * length
+    room = (free_bytes - weights - reserve) // page_bytes - 1
+
+    sequence_pages = -(-length // page_size)
+    asked = config.paged_attention_total_num_pages
+    needed = asked or (sequence_pages if config.max_cache_length else 1)
+    if needed > room:
+        raise ConfigError(
+            f"the model does not fit: each device has {gib(free_bytes)} free, and needs {gib(weights)} for weights, "
+            f"{gib(needed * page_bytes)} for a cache of {needed * page_size} tokens and {gib(reserve)} to work in. "
+            "Try --quantize_weights, a smaller cache or more devices"
+        )
+    pages = asked or room
+    if on_host and not asked:
+        per_slot = sequence_pages if config.max_cache_length else -(-min(length, _HOST_TOKENS_PER_SLOT) // page_size)
+        pages = max(needed, min(max(slots * per_slot, sequence_pages), room // 2))
+    if not config.max_cache_length:
+        length = min(length, pages * page_size)
+    return Sizes(slots, length, page_size, pages + 1, buckets.kept, row_buckets, buckets.omitted)
+
+
+def _token_buckets(config: EngineConfig, defaults: _Defaults, slots: int) -> Buckets:
+    budget = config.max_num_batched_tokens
+    if config.token_buckets:
+        return within_budget(parse_buckets(config.token_buckets), budget, slots)
+    low, step, high = defaults.ladder
+    high = max(high, 2 * slots, budget or 0)
+    while high > 8 * step:  # Keeps warm-up short under a large budget.
+        step *= 2
+    rungs = {*ladder(low, step, high), max(low, budget or 0)}
+    return within_budget(sorted(rungs), budget, slots)
+
+
+def _row_buckets(target: kernels.Target, slots: int) -> tuple[int, ...]:
+    """Each divides among the devices, which share the sampling out by row."""
+    devices = target.mesh.size
+    rows = [-(-slots // devices) * devices]
+    # The CPU kernels skip padding rows, so one size serves. Elsewhere a sampler program takes long to compile and
+    # little time to run, so the rungs are far apart.
+    while target.backend.name != "cpu" and rows[0] > 4 * max(devices, 4):
+        rows.insert(0, -(-rows[0] // (4 * devices)) * devices)
+    return tuple(rows)

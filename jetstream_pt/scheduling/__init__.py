@@ -1,0 +1,1 @@
+"""Who runs in each step, on which pages. Plain Python: no JAX, no clocks, no randomness."""

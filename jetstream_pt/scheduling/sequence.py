@@ -1,0 +1,44 @@
+"""A request's progress, and the plan for one step."""
+
+from dataclasses import dataclass, field
+
+from jetstream_pt.request import Request
+from jetstream_pt.scheduling.pages import Chain
+
+NO_SLOT = -1
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """A request as a few counters: `computed < length <= limit`, and `len(tokens) <= length`.
+
+    Steps are planned by these counts alone, ahead of the tokens themselves.
+    """
+
+    request: Request
+    rank: tuple[int, int]  # Priority, then arrival; lower is served first and preempted last.
+    tokens: list[int]  # The prompt, then the tokens that have reached the host.
+    length: int  # Tokens on the device once the planned steps have run.
+    limit: int  # The length at which it stops.
+    computed: int = 0  # Positions whose keys and values the planned steps leave in its pages.
+    slot: int = NO_SLOT
+    pages: list[int] = field(default_factory=list)
+    published: int = 0  # Leading positions that the prefix cache has been offered.
+    chain: Chain | None = None  # Where those end in the cache; None if it shares nothing.
+    cached_tokens: int = 0
+    unscored: int = 0  # Prompt tokens whose log-probabilities are wanted and not yet planned.
+    leasing: bool = False  # It stops at its first token and keeps its pages for `insert`.
+    ended: bool = False
+
+
+@dataclass(slots=True)
+class Step:
+    """Spans of tokens, laid end to end. Span i is `counts[i]` tokens of slot `slots[i]` from position `starts[i]`."""
+
+    slots: list[int] = field(default_factory=list)
+    starts: list[int] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+    size: int = 0
+    admitted: list[Sequence] = field(default_factory=list)  # Their slots must be loaded first.
+    sampled: list[Sequence] = field(default_factory=list)  # Owners of the leading spans, which each yield a token.
+    scored: list[tuple[Sequence, int, range]] = field(default_factory=list)  # Offset in the step, prompt positions.
