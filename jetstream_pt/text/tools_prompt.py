@@ -1,0 +1,62 @@
+"""Gets a model to call tools: a grammar that forces a call, and a prompt for templates that know no tools."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jetstream_pt.text.tools import CALL_CLOSE, CALL_OPEN
+
+# Fixed separators: where whitespace is free, a weak model can spend its whole answer on it.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+
+
+def call_grammar(
+    functions: Sequence[Mapping[str, Any]], *, parallel: bool, answer: Mapping[str, Any] | None = None
+) -> str:
+    """A Lark grammar for calls of `functions` as `ToolCallParser` reads them, or else JSON in the schema `answer`."""
+    start = 'call ("\\n" call)*' if parallel else "call"
+    rules = [f"start: {start}" + (" | answer" if answer is not None else "")]
+    rules.append("call: " + " | ".join(f"call_{index}" for index in range(len(functions))))
+    for index, function in enumerate(functions):
+        head = f'{{"name": {json.dumps(function["name"])}, "arguments": '
+        rules.append(f'call_{index}: {json.dumps(head)} arguments_{index} "}}"')
+        # Each schema is a document of its own, so its $refs resolve against its own root.
+        rules.append(_json_rule(f"arguments_{index}", {**(function.get("parameters") or _NO_ARGUMENTS), "type": "object"}))
+    if answer is not None:
+        rules.append(_json_rule("answer", answer))
+    return "\n".join(rules) + "\n"
+
+
+def _json_rule(name: str, schema: Mapping[str, Any]) -> str:
+    return f"{name}: %json {json.dumps({**schema, 'x-guidance': _LAYOUT})}"
+
+
+def spell_out_tools(
+    messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]]
+) -> list[dict[str, Any]]:
+    """The conversation with its tools, calls and results written into the text, in the Hermes format."""
+    plain: list[dict[str, Any]] = []
+    previous_role = None
+    for message in messages:
+        role, parts = message["role"], [message["content"]]
+        if role == "tool":
+            role, parts = "user", [f"<tool_response>\n{message['content']}\n</tool_response>"]
+            if previous_role == "tool":  # One turn holds all results: many templates insist that roles alternate.
+                parts.insert(0, plain.pop()["content"])
+        for call in message.get("tool_calls", ()):
+            parts.append(f"{CALL_OPEN}\n{json.dumps(call['function'], ensure_ascii=False)}\n{CALL_CLOSE}")
+        rest = {key: value for key, value in message.items() if key not in ("tool_calls", "tool_call_id")}
+        plain.append({**rest, "role": role, "content": "\n".join(filter(None, parts))})
+        previous_role = message["role"]
+    if tools:
+        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        guide = (
+            f"You can call these functions:\n<tools>\n{listing}\n</tools>\nTo call one, write:\n"
+            f'{CALL_OPEN}\n{{"name": <function name>, "arguments": <JSON object>}}\n{CALL_CLOSE}'
+        )
+        if plain[0]["role"] == "system":
+            plain[0]["content"] += f"\n\n{guide}"
+        else:
+            plain.insert(0, {"role": "system", "content": guide})
+    return plain
