@@ -1,0 +1,76 @@
+"""What happens to a row's logits before any sampler sees them: bias, penalties, the grammar's mask, min_tokens."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jetstream_pt.kernels.vocab import VocabKernels
+from jetstream_pt.sampling import record as rec
+from jetstream_pt.sampling.rows import Rows
+
+_CHUNK = 256  # Tokens of history per turn of the penalty loop, whose cost so follows the real length.
+
+
+def needs_adjusting(record: Array, length: Array) -> Array:
+    return (record[rec.BIASED] + record[rec.PENALIZED] + record[rec.MASKED] > 0) | _too_short(record, length)
+
+
+def adjust(
+    rows: Rows,
+    kernels: VocabKernels,
+    logits: Array,
+    record: Array,
+    mask: Array,
+    history: Array,
+    slot: Array,
+    length: Array,
+) -> Array:
+    """The logits that the sampler gets. The stages are in transformers' order."""
+
+    def bias(logits: Array) -> Array:
+        return logits.at[record[rec.BIAS_IDS]].add(rec.from_words(record[rec.BIASES], jnp.float32), mode="drop")
+
+    def penalize(logits: Array) -> Array:
+        longest = rows.most(jnp.where(record[rec.PENALIZED] > 0, length, 0))
+        return _penalize(logits, record, history, slot, length, longest)
+
+    def follow_grammar(logits: Array) -> Array:
+        allowed = (mask[:, None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
+        return jnp.where(allowed.reshape(-1)[: len(logits)] == 1, logits, -jnp.inf)
+
+    def hold_back_stops(logits: Array) -> Array:
+        others = logits.at[record[rec.STOP_IDS]].set(-jnp.inf, mode="drop")
+        return jnp.where(kernels.argmax(others)[1] > -jnp.inf, others, logits)  # A finished grammar has to stop.
+
+    def stage(wanted: Array, change: Callable[[Array], Array], logits: Array) -> Array:
+        return rows.when(wanted, lambda: change(logits), lambda: logits)
+
+    logits = stage(record[rec.BIASED] > 0, bias, logits)
+    logits = stage(record[rec.PENALIZED] > 0, penalize, logits)
+    logits = stage(record[rec.MASKED] > 0, follow_grammar, logits)
+    return stage(_too_short(record, length), hold_back_stops, logits)
+
+
+def _too_short(record: Array, length: Array) -> Array:
+    return (record[rec.MIN_TOKENS] > 0) & (length - record[rec.PROMPT_LENGTH] < record[rec.MIN_TOKENS])
+
+
+def _penalize(logits: Array, record: Array, history: Array, slot: Array, length: Array, longest: Array) -> Array:
+    """Repetition looks at the prompt and the answer, as in transformers; the other two at the answer, as OpenAI's."""
+    chunk = min(_CHUNK, history.shape[1])
+
+    def tally(turn: Array, counts: Array) -> Array:
+        # The prompt comes first, so its tokens can be marked with a 1 before the answer's each add 2.
+        start = jnp.minimum(turn * chunk, history.shape[1] - chunk)
+        tokens = lax.dynamic_slice(history, (slot, start), (1, chunk))[0]
+        positions = start + jnp.arange(chunk)
+        tokens = jnp.where((positions >= turn * chunk) & (positions < length), tokens, rec.NO_TOKEN)
+        answered = positions >= record[rec.PROMPT_LENGTH]
+        counts = counts.at[tokens].max(1, mode="drop")
+        return counts.at[tokens].add(2 * answered.astype(jnp.int32), mode="drop")
+
+    counts = lax.fori_loop(0, (longest + chunk - 1) // chunk, tally, jnp.zeros(len(logits), jnp.int32))
+    repetition, presence, frequency = rec.from_words(record[rec.PENALTIES], jnp.float32)
+    logits = jnp.where(counts > 0, jnp.where(logits < 0, logits * repetition, logits / repetition), logits)
+    return jnp.where(counts > 1, logits - frequency * (counts >> 1).astype(jnp.float32) - presence, logits)

@@ -1,0 +1,63 @@
+"""Runs the sampling program on given logits, in each of its forms, with no model."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+
+from jetstream_pt.config import EngineConfig
+from jetstream_pt.kernels import pick_target
+from jetstream_pt.request import Request
+from jetstream_pt.sampling import SamplerSet
+from jetstream_pt.sampling.rows import Vectorized
+
+VOCAB = 1003  # Not a multiple of any block or vector width.
+ROWS = 64
+CONTEXT = 600
+FORMS = ("looped", "vectorized")
+
+
+def sampler_set(vocab=VOCAB, generation_config=None, **flags):
+    config = EngineConfig(model_id="unused", **flags)
+    return SamplerSet(config, vocab, generation_config or {}, pick_target(jax.devices()[:1], config))
+
+
+class Harness:
+    def __init__(self, form, **flags):
+        if form == "looped":
+            self.samplers = sampler_set(**flags)
+        else:  # What an accelerator runs.
+            self.samplers = sampler_set(kernels="reference", **flags)
+            self.samplers._program = dataclasses.replace(self.samplers._program, rows=Vectorized())
+        self.sample = jax.jit(self.samplers.sample)
+
+    def record(self, params, prompt_length=1, stop_ids=()):
+        resolved = dataclasses.replace(self.samplers.resolve(params, jetstream=False), seed=params.seed or 0)
+        return self.samplers.record(Request(0, (0,) * prompt_length, resolved, 1, frozenset(stop_ids)))
+
+    def run(self, logits, records, lengths=1, history=None, masks=None):
+        """One step for len(records) rows. The rows past them hold rubbish, as in the engine."""
+        live = len(records)
+
+        def padded(rows, shape, dtype, rubbish):
+            array = np.full((ROWS, *shape), rubbish, dtype)
+            if rows is not None:
+                array[:live] = rows
+            return array
+
+        result = self.sample(
+            padded(logits, (VOCAB,), np.float32, np.nan),
+            padded(records, (self.samplers.record_width,), np.int32, 3),
+            padded(history, (CONTEXT,), np.int32, 7)[::-1],
+            np.arange(ROWS, dtype=np.int32)[::-1],
+            padded(lengths, (), np.int32, 5),
+            padded(masks, (-(-VOCAB // 32),), np.uint32, 0),
+            np.int32(live),
+        )
+        return jax.tree.map(lambda array: np.asarray(array)[:live], result)
+
+
+@functools.cache
+def harness(form, **flags):
+    return Harness(form, **flags)
