@@ -1,0 +1,156 @@
+"""Runs a back end's kernels beside the reference's on the same devices, and times its attention."""
+
+import dataclasses
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jetstream_pt import kernels
+from jetstream_pt.kernels import Quantization, Scoring, Spans, Target
+from jetstream_pt.kernels.reference import ReferenceBackend
+
+_TIMED_CALLS = 16  # In one launch, so that launching is not what is timed.
+
+
+@dataclass(frozen=True)
+class AttentionCase:
+    """Heads are counted over the whole mesh."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    quantized: bool = False
+    window: int | None = None
+    soft_cap: float | None = None
+    page_size: int = 128
+
+    def pool(self, target: Target, layers: int, pages: int) -> kernels.Pool:
+        shape = self.kv_heads, self.head_dim, self.page_size, pages, self.quantized
+        pool = kernels.abstract_pool(target, layers, *shape)
+        return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding), pool)
+
+    def operands(self, target: Target, tokens: int, seed: int) -> list[np.ndarray]:
+        """q, k and v. Tokens differ in size, so that one with another's scale is noticed."""
+        rng = np.random.default_rng(seed)
+        shapes = [(tokens, heads * self.head_dim) for heads in (self.heads, self.kv_heads, self.kv_heads)]
+        return [(rng.normal(size=s) * rng.uniform(0.5, 2, (tokens, 1))).astype(target.activation_dtype) for s in shapes]
+
+    @property
+    def scoring(self) -> Scoring:
+        return Scoring(self.head_dim**-0.5, self.window, self.soft_cap)
+
+
+def make_spans(runs: Sequence[tuple[int, int]], table: np.ndarray, page_size: int, bucket: int) -> Spans:
+    """A step in which span i is (start, count) of the sequence that owns row i of `table`."""
+    starts, counts = np.array([*runs, *[(0, 0)] * (len(table) - len(runs))]).T
+    edges = np.concatenate([[0], counts.cumsum()])
+    span_of = np.repeat(np.arange(len(table)), counts)
+    positions = np.arange(edges[-1]) + (starts - edges[:-1])[span_of]
+    destinations = table[span_of, positions // page_size] * page_size + positions % page_size
+    by_token = [np.pad(x, (0, bucket - len(x))) for x in (positions, span_of, destinations)]
+    fields: list[Any] = [*by_token, edges, starts + counts, table, [len(runs)], edges[-1:]]
+    return Spans(*(jnp.asarray(field, jnp.int32) for field in fields))
+
+
+def attention_error(target: Target, case: AttentionCase) -> float:
+    """Prefills three sequences in two layers, then mixes decodes, a chunk and a new prompt over scattered pages."""
+    page = case.page_size
+    first = [(0, 2 * page - 1), (0, 5), (0, page - 3)]
+    second = [(2 * page - 1, 2), (5, 1), (page - 3, min(40, page)), (0, 3)]
+    bucket = 3 * page + 16
+    table = 1 + np.random.default_rng(0).permutation(15).reshape(5, 3)
+
+    def run(target: Target) -> np.ndarray:
+        attend = _jit(target, lambda *operands: kernels.attention(target, *operands, case.scoring))
+        pool, outputs = case.pool(target, layers=2, pages=16), []
+        for seed, (layer, runs) in enumerate([(1, first), (0, first), (1, second)]):
+            spans = make_spans(runs, table, page, bucket)
+            out, pool = attend(*case.operands(target, bucket, seed), pool, layer, spans)
+            outputs.append(np.asarray(out)[: sum(count for _, count in runs)])
+        return np.concatenate(outputs)
+
+    return _error(run, target)
+
+
+def matmul_error(target: Target, quantization: Quantization | None, experts: int = 1, hidden: int = 416) -> float:
+    """An embedding lookup, then the second of two gated MLPs, dense or of experts, on widths that fill no tile."""
+    width, vocabulary, tokens, live = 160, 200, 96, 83
+    block = quantization and quantization.block
+
+    def run(target: Target) -> np.ndarray:
+        rng = np.random.default_rng(0)
+
+        def matrix(outputs: int, inputs: int, layers: int = 2, **options: Any) -> kernels.Matrix:
+            spec = kernels.MatrixSpec(layers, outputs, inputs, **options)
+            builder = kernels.MatrixBuilder(target, spec)
+            for layer, expert in itertools.product(range(layers), range(spec.experts)):
+                weights = rng.normal(size=(outputs, inputs)) * rng.uniform(0.5, 2, (outputs, 1)) / inputs**0.5
+                builder.add(layer, weights.astype(np.float32), expert=expert)
+            return builder.finish()
+
+        def forward(ids: Any, table: kernels.Matrix, router: kernels.Matrix, *mlp: Any) -> jax.Array:
+            x = kernels.embed(target, ids, table) * 8
+            if experts == 1:
+                return kernels.mlp(target, x, mlp[0], mlp[1], mlp[2], 1, live)
+            return kernels.experts(target, x, router, mlp[0], mlp[1], mlp[2], 1, live, top_k=2, normalize=True)
+
+        table = matrix(vocabulary, width, layers=1, split="out", quantization=quantization)
+        options = {"quantization": quantization, "experts": experts, "unit": block if block and experts > 1 else 1}
+        shapes = (hidden, width, "out"), (hidden, width, "out"), (width, hidden, "in")
+        mlp = [matrix(outputs, inputs, 2, split=split, **options) for outputs, inputs, split in shapes]
+        ids = rng.integers(vocabulary, size=tokens, dtype=np.int32)
+        return np.asarray(_jit(target, forward)(ids, table, matrix(experts, width), *mlp))[:live]
+
+    return _error(run, target)
+
+
+def tolerance(target: Target, rounds_activations: bool = False) -> float:
+    """The most that a correct kernel's error can be: the two sides round at different points."""
+    return 0.05 if rounds_activations else 0.03 if target.activation_dtype == jnp.bfloat16 else 1e-4
+
+
+def attention_seconds(target: Target, case: AttentionCase, sequences: int, context: int) -> float:
+    """One layer's time for a step in which all but one sequence decode and the last adds a chunk of a prompt."""
+    pages, chunk = -(-context // case.page_size), min(sequences + 1, context)
+    lengths = np.linspace(1, context, sequences - 1).astype(int)
+    runs = [*((length - 1, 1) for length in lengths), (context - chunk, chunk)]
+    table = 1 + np.arange(sequences * pages).reshape(sequences, pages)
+    spans = make_spans(runs, table, case.page_size, 2 * sequences)
+
+    def repeat(pool: kernels.Pool, q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans) -> kernels.Pool:
+        def once(_: int, state: Any) -> Any:
+            return kernels.attention(target, state[0], k + state[0][0, 0], v, state[1], 0, spans, case.scoring)
+
+        return jax.lax.fori_loop(0, _TIMED_CALLS, once, (q, pool))[1]
+
+    call, pool = _jit(target, repeat, donate_argnums=0), case.pool(target, 1, 1 + table.size)
+    operands, readings = jax.device_put(case.operands(target, 2 * sequences, 0)), []
+    for _ in range(4):
+        started = time.perf_counter()
+        pool = jax.block_until_ready(call(pool, *operands, spans))
+        readings.append(time.perf_counter() - started)
+    return statistics.median(readings[1:]) / _TIMED_CALLS  # The first compiled it.
+
+
+def _jit(target: Target, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    jitted = jax.jit(function, **options)
+
+    def call(*arguments: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(target.mesh.abstract_mesh):
+            return jitted(*arguments)
+
+    return call
+
+
+def _error(run: Callable[[Target], np.ndarray], target: Target) -> float:
+    """The worst row's distance from the reference's, as a share of that row's size. NaN counts as infinite."""
+    got, want = (run(t).astype(np.float64) for t in (target, dataclasses.replace(target, backend=ReferenceBackend())))
+    errors = np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)
+    return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max())

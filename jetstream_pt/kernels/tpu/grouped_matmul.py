@@ -1,0 +1,122 @@
+"""One Pallas matmul for experts and for blockwise weights.
+
+It reads tiles straight from the stack of all layers and widens them in vector memory. JAX's megablox
+takes neither integer weights nor scales, and XLA would write a scaled copy of the weights to HBM.
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from jetstream_pt.kernels.reference import precision
+from jetstream_pt.kernels.tpu.tuning import LANES, round_up
+
+_MAX_DEPTH = 2048  # Inputs in a tile. The kernel is unrolled over them, so this bounds its compile time.
+
+
+def grouped_matmul(
+    x: jax.Array,  # [rows, in], sorted by group
+    weights: jax.Array,  # [all groups, out, in], or [all groups, in, out] if blockwise
+    scales: jax.Array | None,  # float32 [all groups, blocks, out]
+    sizes: jax.Array,  # [groups]: rows in each
+    first_group: jax.Array,
+    *,
+    block: int | None,
+    vmem_bytes: int,
+    interpret: Any = False,
+) -> jax.Array:
+    """Rows of group g times weights[first_group + g]. `block` inputs share a scale; None is all of them.
+
+    A group without rows is never read. Rows past the last group are unspecified.
+    """
+    (rows, inputs), outputs = x.shape, weights.shape[2 if block else 1]
+    tile_m = min(round_up(rows, 32), 256 if len(sizes) == 1 else 128)
+    tile_k = _depth(inputs, math.lcm(LANES, block or 1))
+    # Per output column: a widened slab of weights, and float32 sums, results and scales, double-buffered.
+    column_bytes = 8 * tile_k + 16 * tile_m + (0 if scales is None else 8 * scales.shape[1])
+    widest = max(1, vmem_bytes // 2 // column_bytes // LANES) * LANES
+    tile_n = outputs if outputs <= widest else round_up(pl.cdiv(outputs, pl.cdiv(outputs, widest)), LANES)
+    x = jnp.pad(x, ((0, -rows % tile_m), (0, 0)))
+    edges, group_of, tile_of, visits = _visits(sizes, tile_m, x.shape[0] // tile_m)
+
+    specs = [
+        pl.BlockSpec((tile_m, tile_k), lambda n, v, k, _, group, tile, first: (tile[v], k)),
+        pl.BlockSpec((None, tile_k, tile_n), lambda n, v, k, _, group, tile, first: (first[0] + group[v], k, n))
+        if block
+        else pl.BlockSpec((None, tile_n, tile_k), lambda n, v, k, _, group, tile, first: (first[0] + group[v], n, k)),
+    ]
+    if scales is not None:
+        shape = (None, scales.shape[1], tile_n)
+        specs.append(pl.BlockSpec(shape, lambda n, v, k, _, group, tile, first: (first[0] + group[v], 0, n)))
+    call = pl.pallas_call(
+        functools.partial(_kernel, block=block),
+        out_shape=jax.ShapeDtypeStruct((x.shape[0], outputs), jnp.float32),
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=4,
+            grid=(pl.cdiv(outputs, tile_n), visits, inputs // tile_k),
+            in_specs=specs,
+            out_specs=pl.BlockSpec((tile_m, tile_n), lambda n, v, k, _, group, tile, first: (tile[v], n)),
+            scratch_shapes=[pltpu.VMEM((tile_m, tile_n), jnp.float32)],
+        ),
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("parallel", "arbitrary", "arbitrary"), vmem_limit_bytes=vmem_bytes
+        ),
+        interpret=interpret,
+        name="grouped_matmul",
+    )
+    first = jnp.asarray(first_group, jnp.int32).reshape(1)
+    return call(edges, group_of, tile_of, first, x, weights, *(() if scales is None else (scales,)))[:rows]
+
+
+def _depth(inputs: int, unit: int) -> int:
+    """The deepest tile that divides the inputs, so that no sum runs over the edge of the weights."""
+    return max((depth for depth in range(unit, _MAX_DEPTH + 1, unit) if inputs % depth == 0), default=unit)
+
+
+def _visits(sizes: jax.Array, tile_m: int, tiles: int) -> tuple[jax.Array, ...]:
+    """Each (group, tile of rows) pair that shares a row, in order, after the groups' edges."""
+    ends = jnp.cumsum(sizes, dtype=jnp.int32)
+    first_tile = (ends - sizes) // tile_m
+    counts = jnp.where(sizes > 0, (ends - 1) // tile_m - first_tile + 1, 0)
+    done = jnp.cumsum(counts)
+    visit = jnp.arange(tiles + sizes.shape[0] - 1)[:, None]
+    owner = (visit >= done - counts) & (visit < done)
+    group_of = jnp.sum(owner * jnp.arange(sizes.shape[0]), axis=1)
+    tile_of = jnp.sum(owner * (first_tile + visit - (done - counts)), axis=1)
+    return jnp.pad(ends, (1, 0)), group_of, tile_of, jnp.maximum(done[-1], 1)
+
+
+def _kernel(
+    edges: Any, group_of: Any, tile_of: Any, _: Any, x: Any, weights: Any, *rest: Any, block: int | None
+) -> None:
+    *scales, out, sums = rest
+    visit, k = pl.program_id(1), pl.program_id(2)
+    tile_m, tile_k = x.shape
+
+    @pl.when(k == 0)
+    def _start() -> None:
+        sums[...] = jnp.zeros_like(sums)
+
+    tile, sum_dtype = weights[...], jnp.int32 if x.dtype == jnp.int8 else jnp.float32
+    if jnp.issubdtype(tile.dtype, jnp.integer):
+        tile = tile.astype(jnp.int32).astype(sum_dtype)
+    if block is not None:
+        blocks = tile_k // block
+        slabs = [tile[b * block : (b + 1) * block] * scales[0][pl.ds(k * blocks + b, 1), :] for b in range(blocks)]
+        tile = jnp.concatenate(slabs)
+    over_inputs = (((1,), (0 if block else 1,)), ((), ()))
+    product = lax.dot_general(x[...], tile.astype(x.dtype), over_inputs, precision(x.dtype), sum_dtype)
+    sums[...] += product.astype(jnp.float32)
+
+    @pl.when(k == pl.num_programs(2) - 1)
+    def _finish() -> None:
+        result = sums[...] * scales[0][...] if scales and block is None else sums[...]
+        row = tile_of[visit] * tile_m + lax.broadcasted_iota(jnp.int32, out.shape, 0)
+        mine = (row >= edges[group_of[visit]]) & (row < edges[group_of[visit] + 1])
+        out[...] = jnp.where(mine, result, out[...])  # Neighbouring groups share a tile of rows.

@@ -1,0 +1,53 @@
+"""A KV cache laid out for `row_attention`: int8 with a scale per token and head, or floats with wide heads.
+
+A token is one row: each head's key, then its value. Any number of heads fills whole tiles that way, where
+JAX's layout would pad a single int8 head to the size of bfloat16.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jetstream_pt.kernels.operands import Spans
+from jetstream_pt.kernels.reference import to_int8
+from jetstream_pt.kernels.tpu.row_attention import row_attention
+from jetstream_pt.kernels.tpu.tuning import LANES, round_up
+
+Cache = tuple[jax.Array, ...]  # The rows, and their scales if they are int8.
+
+
+def _half_width(head_dim: int) -> int:
+    """Lanes of a key, and of a value. Heads of up to 64 fit both in one row of lanes."""
+    return LANES // 2 if head_dim <= LANES // 2 else round_up(head_dim, LANES)
+
+
+def shapes(pages: int, page_size: int, kv_heads: int, head_dim: int) -> list[tuple[int, ...]]:
+    """The rows and the scales of one device."""
+    scale_rows = 2 * kv_heads if kv_heads <= 2 else round_up(2 * kv_heads, 8)  # Whole tiles.
+    return [(pages, page_size, kv_heads * 2 * _half_width(head_dim)), (pages, scale_rows, page_size)]
+
+
+def write(cache: Cache, k: jax.Array, v: jax.Array, destinations: jax.Array) -> Cache:
+    """Stores k and v, [tokens, kv heads, head size], in place."""
+    rows, *scales = cache
+    tokens, _, head_dim = k.shape
+    page, offset = jnp.divmod(destinations, rows.shape[1])
+    fresh = jnp.stack([k, v], axis=2).reshape(tokens, -1, head_dim)
+    if scales:
+        fresh, scale = to_int8(fresh)
+        scale = jnp.pad(scale[..., 0], ((0, 0), (0, scales[0].shape[1] - scale.shape[1])))
+        scales = [scales[0].at[page, :, offset].set(scale, unique_indices=True)]
+    fresh = jnp.pad(fresh.astype(rows.dtype), ((0, 0), (0, 0), (0, _half_width(head_dim) - head_dim)))
+    # Only padding tokens collide, and nobody reads what they leave.
+    return rows.at[page, offset].set(fresh.reshape(tokens, -1), unique_indices=True), *scales
+
+
+def attend(q: jax.Array, cache: Cache, spans: Spans, kv_heads: int, **options: Any) -> jax.Array:
+    """Attention for q, [tokens, heads, head size]. The options are those of `row_attention`."""
+    tokens, heads, head_dim = q.shape
+    half = _half_width(head_dim)
+    lanes = max(half, LANES)
+    q = jnp.pad(q, ((0, 0), (0, 0), (0, lanes - head_dim))).reshape(tokens, kv_heads, -1, lanes)
+    out = row_attention(q.swapaxes(0, 1), cache, spans, **options).swapaxes(0, 1)
+    return out[..., lanes - half : lanes - half + head_dim].reshape(tokens, heads, head_dim)

@@ -1,0 +1,42 @@
+"""Devices to compile for, from a machine that has no TPU."""
+
+import importlib.util
+import os
+from typing import Any
+
+from jetstream_pt.errors import ConfigError
+from jetstream_pt.planning.slices import Slice
+
+# Without these, libtpu asks a cloud metadata server what machine it is on.
+_NO_HARDWARE = {
+    "JAX_PLATFORMS": "cpu",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-8",
+    "TPU_WORKER_ID": "0",
+}
+
+
+def leave_hardware_alone() -> None:
+    """Keeps this process from looking for a TPU. Call it before JAX is imported."""
+    os.environ.update(_NO_HARDWARE)
+
+
+def require_compiler() -> None:
+    if importlib.util.find_spec("libtpu") is None:
+        raise ConfigError("the TPU compiler is not installed: run pip install 'jax[tpu]' (Linux; no TPU is needed)")
+
+
+def compile_only_devices(slice_: Slice) -> list[Any]:
+    """The slice's devices, on all of its hosts. Programs compile for them but cannot run."""
+    require_compiler()
+    leave_hardware_alone()
+    from jax.experimental import topologies
+
+    options: dict[str, Any] = {}
+    if slice_.chips == 1:
+        options["chips_per_host_bounds"] = (1, 1, 1)
+    if slice_.chip.name == "v4":  # As on a TPU VM, where a chip's two cores are one device.
+        options["chip_config_name"] = "megacore"
+    name = f"{slice_.chip.compiler_name}:{'x'.join(map(str, slice_.shape))}"
+    return list(topologies.get_topology_desc(name, "tpu", **options).devices)

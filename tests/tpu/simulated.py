@@ -1,0 +1,37 @@
+"""The TPU and GPU back ends on simulated CPU devices."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.pallas.ops.tpu.ragged_paged_attention import dynamic_validate_inputs, kernel
+from jax.sharding import Mesh
+
+from jetstream_pt.kernels import AXIS, Target
+from jetstream_pt.kernels.tpu import TpuBackend
+
+
+def ragged_reference(q, pages, *tables, num_queries_per_block, num_kv_pages_per_block, vmem_limit_bytes, **options):
+    """JAX's own reference in place of its kernel, which no interpreter runs, under the kernel's rules."""
+    kernel.get_min_heads_per_blk(q.shape[1], pages.shape[2], q.dtype, pages.dtype)
+    assert q.shape[2] == 128
+    blocks = {"num_queries_per_block": num_queries_per_block, "num_kv_pages_per_block": num_kv_pages_per_block}
+
+    def on_host(*arrays):
+        q, pages, *tables = map(np.asarray, arrays)
+        dynamic_validate_inputs(q, pages, *tables, **blocks)
+        assert tables[-1][0] >= 1
+        # As one program, with the tables as constants: op by op it would compile a hundred times.
+        out = jax.jit(lambda q, pages: kernel.ref_ragged_paged_attention(q, pages, *tables, **options))(q, pages)
+        padded = np.full(q.shape, np.nan, q.dtype)  # The kernel leaves anything in rows of padding.
+        padded[: len(out)] = out
+        return padded
+
+    return jax.pure_callback(on_host, jax.ShapeDtypeStruct(q.shape, q.dtype), q, pages, *tables)
+
+
+def simulated_tpu(**options):
+    return TpuBackend(**{"device_kind": "TPU v5 lite", "interpret": True, "ragged_kernel": ragged_reference} | options)
+
+
+def target_of(backend, devices=1, dtype=jnp.float32):
+    return Target(Mesh(np.array(jax.devices()[:devices]), (AXIS,)), backend, np.dtype(dtype), np.dtype(dtype))

@@ -1,0 +1,32 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jetstream_pt import kernels
+from jetstream_pt.kernels.gpu import GpuBackend
+from jetstream_pt.kernels.tpu import check
+from jetstream_pt.kernels.tpu.check import AttentionCase
+from tests.tpu.simulated import target_of
+
+CASES = [
+    (AttentionCase(6, 2, 80, page_size=48), 1, jnp.float32),
+    (AttentionCase(2, 2, 256, quantized=True, window=20, soft_cap=3.0, page_size=16), 1, jnp.float32),
+    (AttentionCase(8, 2, 128, page_size=32), 2, jnp.bfloat16),
+]
+
+
+@pytest.mark.parametrize(("case", "devices", "dtype"), CASES)
+def test_matches_the_reference_in_the_interpreter(case, devices, dtype):
+    target = target_of(GpuBackend(interpret=True), devices, dtype)
+    assert check.attention_error(target, case) < check.tolerance(target)
+
+
+@pytest.mark.parametrize(("case", "devices", "dtype"), CASES)
+@pytest.mark.parametrize("bucket", [4, 256])
+def test_lowers_for_cuda(case, devices, dtype, bucket):
+    target = target_of(GpuBackend(), devices, dtype)
+    spans = check.make_spans([], np.zeros((4, 64), int), case.page_size, bucket)
+    operands = *case.operands(target, bucket, 0), case.pool(target, 1, 2), 0, spans
+    traced = jax.jit(lambda *operands: kernels.attention(target, *operands, case.scoring)).trace(*operands)
+    assert "triton" in traced.lower(lowering_platforms=("cuda",)).as_text()

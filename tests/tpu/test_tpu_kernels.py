@@ -1,0 +1,158 @@
+import dataclasses
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.pallas import tpu as pltpu
+
+from jetstream_pt import kernels
+from jetstream_pt.config import EngineConfig
+from jetstream_pt.errors import ConfigError
+from jetstream_pt.kernels import Quantization
+from jetstream_pt.kernels.tpu import check, create_backend, tuning
+from jetstream_pt.kernels.tpu.check import AttentionCase
+from jetstream_pt.kernels.tpu.grouped_matmul import grouped_matmul
+from jetstream_pt.kernels.tpu.tuning import Blocks
+from tests.tpu.simulated import simulated_tpu, target_of
+
+
+@pytest.mark.parametrize(
+    ("case", "devices", "dtype"),
+    [
+        (AttentionCase(15, 5, 64, page_size=32), 1, jnp.float32),
+        (AttentionCase(12, 6, 80, window=20, soft_cap=3.0, page_size=32), 2, jnp.float32),
+        (AttentionCase(8, 4, 128, page_size=32), 4, jnp.bfloat16),
+    ],
+    ids=["folded heads", "padded heads, split count", "one head a device"],
+)
+def test_wrapper_of_jaxs_kernel_matches_the_reference(case, devices, dtype):
+    target = target_of(simulated_tpu(), devices, dtype)
+    assert check.attention_error(target, case) < check.tolerance(target)
+
+
+@pytest.mark.parametrize(
+    ("case", "devices", "dtype"),
+    [
+        (AttentionCase(3, 3, 64, quantized=True, window=70, soft_cap=3.0), 1, jnp.float32),
+        (AttentionCase(6, 2, 128, quantized=True), 2, jnp.bfloat16),
+        (AttentionCase(4, 2, 256, window=40, page_size=32), 1, jnp.float32),
+    ],
+    ids=["int8, shared lanes", "int8, sharded", "wide heads"],
+)
+def test_row_attention_matches_the_reference(case, devices, dtype):
+    # This interpreter models copies and semaphores, fills fresh memory with NaN and refuses reads out of bounds.
+    interpret = pltpu.InterpretParams() if devices == 1 else True
+    backend = simulated_tpu(interpret=interpret)
+    shard = case.pool(target_of(backend, devices, dtype), 1, 1).shard
+    tuned = ((backend.tuning_key(case.heads // devices, shard), Blocks(80, 2 * case.page_size)),)
+    target = target_of(dataclasses.replace(backend, tuned=tuned), devices, dtype)
+    assert check.attention_error(target, case) < check.tolerance(target)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_step_without_spans_gives_zeros(quantized):
+    case, target = AttentionCase(2, 1, 64, quantized), target_of(simulated_tpu())
+    spans = check.make_spans([], np.zeros((2, 1), int), case.page_size, 16)
+    operands = *case.operands(target, 16, 0), case.pool(target, 1, 2)
+    out, _ = jax.jit(lambda *operands: kernels.attention(target, *operands, 0, spans, case.scoring))(*operands)
+    assert not np.asarray(out).any()
+
+
+@pytest.mark.parametrize(
+    ("quantization", "experts", "devices"),
+    [
+        (None, 1, 1),
+        (Quantization(8), 1, 2),
+        (Quantization(4, activations=True), 1, 1),
+        (Quantization(8, 96), 1, 2),
+        (None, 5, 2),
+        (Quantization(8, activations=True), 5, 1),
+        (Quantization(4, 32), 5, 1),
+    ],
+    ids=str,
+)
+def test_matmuls_match_the_reference(quantization, experts, devices):
+    target = target_of(simulated_tpu(), devices)
+    rounds = bool(quantization and quantization.activations)
+    assert check.matmul_error(target, quantization, experts) < check.tolerance(target, rounds)
+
+
+def test_grouped_matmul_over_many_tiles_never_reads_an_idle_group():
+    rng = np.random.default_rng(0)
+    rows, inputs, outputs, groups = 300, 2304, 384, 6
+    x = rng.normal(size=(rows, inputs)).astype(np.float32)
+    weights = rng.integers(-127, 128, (2 * groups, inputs, outputs), np.int8)
+    call = jax.jit(lambda *arrays: grouped_matmul(*arrays, groups, block=128, vmem_bytes=6 << 20, interpret=True))
+    for sizes in ([0, 128, 0, 1, 150, 21], [300, 0, 0, 0, 0, 0], [0, 0, 3, 0, 0, 5], rng.multinomial(257, [1 / 6] * 6)):
+        scales = rng.uniform(0.5, 2, (2 * groups, inputs // 128, outputs)).astype(np.float32)
+        scales[:groups] = scales[groups:][np.equal(sizes, 0)] = np.nan
+        got = np.asarray(call(x, weights, scales, np.array(sizes, np.int32)))
+        for group, (size, end) in enumerate(zip(sizes, np.cumsum(sizes), strict=True), groups):
+            want = x[end - size : end] @ (weights[group] * scales[group].repeat(128, 0))
+            np.testing.assert_allclose(got[end - size : end], want, atol=0.1)
+
+
+def pool_bytes_per_token(kv_heads, head_dim, quantized):
+    pool = kernels.abstract_pool(target_of(simulated_tpu(), 1, jnp.bfloat16), 1, kv_heads, head_dim, 128, 1, quantized)
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(pool)) / 128
+
+
+@pytest.mark.parametrize("kv_heads", range(1, 21))
+def test_no_head_count_wastes_the_pool(kv_heads):
+    for head_dim in (128, 256):
+        assert pool_bytes_per_token(kv_heads, head_dim, False) == 4 * kv_heads * head_dim
+        assert pool_bytes_per_token(kv_heads, head_dim, True) <= 1.06 * 2 * kv_heads * head_dim
+    assert pool_bytes_per_token(kv_heads, 64, False) == 4 * (kv_heads + kv_heads % 2) * 64
+
+
+def test_pages_grow_until_the_table_fits_scalar_memory():
+    backend = simulated_tpu()
+    assert [backend.default_page_size(length, 256) for length in (16, 8192, 1 << 17, 1 << 20)] == [128, 128, 256, 2048]
+    case, target = AttentionCase(1, 1, 128), target_of(backend)
+    spans = check.make_spans([], np.zeros((256, 1024), int), 128, 16)
+    with pytest.raises(ConfigError, match="256 slots by 1024 pages takes 1024 KiB"):
+        kernels.attention(target, *case.operands(target, 16, 0), case.pool(target, 1, 2), 0, spans, case.scoring)
+
+
+@pytest.mark.parametrize(("page_size", "quantized"), [(8, False), (64, True), (4096, False)])
+def test_impossible_page_sizes_are_refused(page_size, quantized):
+    with pytest.raises(ConfigError, match=f"multiple of .* not {page_size}"):
+        kernels.abstract_pool(target_of(simulated_tpu()), 1, 1, 128, page_size, 2, quantized)
+
+
+def test_blockwise_weights_with_int8_activations_are_refused():
+    config = EngineConfig(model_id="m", quantize_weights=True, quantize_activation=True, quantize_type="int4_blockwise")
+    with pytest.raises(ConfigError, match="needs a per-channel type, not int4_blockwise"):
+        create_backend(jax.devices(), config)
+
+
+def test_saved_block_sizes_accumulate_and_reach_the_kernel(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    tuning.save_tuned(tuning.tuned_path(), {"cpu/float32/2x1x128": Blocks(16, 256)})
+    tuning.save_tuned(tuning.tuned_path(), {"another": Blocks(64, 128)})
+    seen = {}
+    backend = create_backend(jax.devices(), EngineConfig(model_id="m"))
+    target = target_of(dataclasses.replace(backend, ragged_kernel=lambda q, *_, **options: seen.update(options) or q))
+    case, spans = AttentionCase(2, 1, 128), check.make_spans([], np.zeros((2, 8), int), 128, 64)
+    operands = *case.operands(target, 64, 0), case.pool(target, 1, 2)
+    jax.eval_shape(lambda *operands: kernels.attention(target, *operands, 0, spans, case.scoring), *operands)
+    assert (seen["num_queries_per_block"], seen["num_kv_pages_per_block"]) == (16, 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("{", "Expecting"),
+        ("[]", "list indices"),
+        ('{"version": 2}', "version 2"),
+        ('{"version": 1}', "no 'blocks' field"),
+        (json.dumps({"version": 1, "blocks": {"a": {"queries": 0, "keys": 16}}}), "multiples of 16"),
+    ],
+)
+def test_a_damaged_file_of_block_sizes_is_named(tmp_path, text, cause):
+    path = tmp_path / "blocks.json"
+    path.write_text(text)
+    with pytest.raises(ConfigError, match=f"blocks.json .*{cause}.*delete the file"):
+        tuning.load_tuned(path)
