@@ -1,3 +1,41 @@
 """A JAX serving engine for language models with pluggable samplers."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jetstream_pt.errors import ConfigError, EngineError, InvalidRequestError, JetstreamError
+from jetstream_pt.params import SamplingParams
+
+if TYPE_CHECKING:
+    from jetstream_pt.offline.llm import LLM, Result
+    from jetstream_pt.sampling import Candidates, Step, check_sampler, parameter, register_sampler
+
 __version__ = "1.0.0"
+
+__all__ = [
+    "LLM",
+    "Candidates",
+    "ConfigError",
+    "EngineError",
+    "InvalidRequestError",
+    "JetstreamError",
+    "Result",
+    "SamplingParams",
+    "Step",
+    "check_sampler",
+    "parameter",
+    "register_sampler",
+]
+
+# These import JAX, which clients and `jpt --help` should not wait for.
+_HOMES = {
+    "offline.llm": ("LLM", "Result"),
+    "sampling": ("Candidates", "Step", "check_sampler", "parameter", "register_sampler"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

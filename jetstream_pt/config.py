@@ -116,6 +116,10 @@ class EngineConfig(Settings):
     seed: int | None = setting(None, "Makes the seeds given to unseeded requests repeat from run to run.", low=0)
     sampler_plugin: tuple[str, ...] = setting((), "Module or .py file that registers samplers. Repeatable.")
 
+    prompt_lookup: bool = setting(False, "Speculate that an answer repeats text that came before it.")
+    draft_model_id: str = setting("", "Speculate with this small model, which must have the same vocabulary.")
+    max_draft_tokens: int = setting(15, "Most tokens guessed for one sequence in one step.", low=1, high=63)
+
     kernels: Literal["auto", "reference"] = setting("auto", "Tuned kernels for the device, or plain jax.numpy.")
     cpu_threads: int | None = setting(None, "Threads of the CPU kernels. Default: the usable cores.", low=1, high=1024)
     step_timeout: float = setting(300.0, "Seconds after which a step counts as hung and the engine fails.", low=0.1)
@@ -131,5 +135,7 @@ class EngineConfig(Settings):
             raise ConfigError(f"--quantize_block_size must be a multiple of 32, not {self.quantize_block_size}")
         if self.quantize_activation and not self.quantize_weights:
             raise ConfigError("--quantize_activation needs --quantize_weights")
+        if self.prompt_lookup and self.draft_model_id:
+            raise ConfigError("--prompt_lookup and --draft_model_id are two ways to speculate: choose one")
         if self.shard_on_batch and self.data_parallel_size > 1:
             raise ConfigError("--shard_on_batch puts a replica on every device: drop it or --data_parallel_size")

@@ -3,16 +3,16 @@
 import os
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import jax
 import jax.monitoring
 
 from jetstream_pt.config import EngineConfig
 from jetstream_pt.engine.programs import Program
-
+from jetstream_pt.engine.runner import Executables
 
 _MAX_THREADS = 8  # Each holds a compiler's working memory.
 
@@ -42,27 +42,38 @@ def use_persistent_cache(config: EngineConfig) -> None:
         jax.config.update(f"jax_persistent_cache_{name}", getattr(config, f"internal_jax_persistent_cache_{name}"))
 
 
-class Compiled(NamedTuple):
-    """Calling it cannot compile: an argument of another shape is an error."""
+class Warmup:
+    """Compiles programs in the background. They need only shapes, so this overlaps with loading the weights.
 
-    run: jax.stages.Compiled
-    seconds: float
+    Calling a result cannot compile: an argument of another shape is an error.
+    """
 
+    def __init__(self) -> None:
+        self.seconds: dict[tuple[str, int], float] = {}  # By kind and size, tracing included.
+        # Tracing needs the interpreter and compiling does not, so one thread traces for several that compile.
+        self._tracer = ThreadPoolExecutor(1, "trace")
+        self._compilers = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS), "compile")
 
-def compile_all(programs: Iterable[Program]) -> dict[tuple[str, int], Compiled]:
-    """By kind and size. Tracing needs the interpreter and compiling does not, so the two overlap."""
+    def __enter__(self) -> Self:
+        return self
 
-    def finish(lowered: jax.stages.Lowered, tracing_seconds: float) -> Compiled:
+    def __exit__(self, *_: object) -> None:
+        # After an error or Ctrl-C, only the programs already begun are waited for.
+        self._tracer.shutdown(cancel_futures=True)
+        self._compilers.shutdown(cancel_futures=True)
+
+    def start(self, programs: Iterable[Program]) -> Callable[[], Executables]:
+        """Returns a function that waits for these programs."""
+        pending = {(program.kind, program.size): self._tracer.submit(self._trace, program) for program in programs}
+        return lambda: {key: traced.result().result() for key, traced in pending.items()}
+
+    def _trace(self, program: Program) -> Future[jax.stages.Compiled]:
+        lowered = self._timed(program, program.lower)
+        return self._compilers.submit(self._timed, program, lowered.compile)
+
+    def _timed(self, program: Program, work: Callable[[], Any]) -> Any:
         started = time.perf_counter()
-        return Compiled(lowered.compile(), tracing_seconds + time.perf_counter() - started)
-
-    pending: dict[tuple[str, int], Future[Compiled]] = {}
-    threads = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS), "compile")
-    try:
-        for program in programs:
-            started = time.perf_counter()
-            lowered = program.lower()
-            pending[program.kind, program.size] = threads.submit(finish, lowered, time.perf_counter() - started)
-        return {key: future.result() for key, future in pending.items()}
-    finally:
-        threads.shutdown(cancel_futures=True)
+        result = work()
+        key = program.kind, program.size
+        self.seconds[key] = self.seconds.get(key, 0) + time.perf_counter() - started
+        return result

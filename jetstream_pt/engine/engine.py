@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,15 +10,14 @@ import jax
 import numpy as np
 
 from jetstream_pt.engine.runner import Outcomes, Runner
+from jetstream_pt.engine.speculation import Drafter
 from jetstream_pt.errors import EngineError, JetstreamError, OverloadedError, SamplerError
 from jetstream_pt.models import Model
 from jetstream_pt.request import PromptReport, Request, TokenEvent, TokenLogprob
-from jetstream_pt.sampling import Constraint, SamplerSet
+from jetstream_pt.sampling import BAD_LOGITS, Constraint, SamplerSet
 from jetstream_pt.scheduling.pages import PagePool
 from jetstream_pt.scheduling.scheduler import Scheduler
 from jetstream_pt.scheduling.sequence import Sequence, Step
-
-_NAN_LOGITS = -2
 
 
 class Prefix(NamedTuple):
@@ -46,14 +46,18 @@ class _Launched(NamedTuple):
 class Engine:
     """Not thread-safe: one thread makes every call. `submit` and `step` are the resumable forms of the stages."""
 
-    def __init__(self, runner: Runner, samplers: SamplerSet) -> None:
+    def __init__(self, runner: Runner, samplers: SamplerSet, drafter: Drafter | None = None) -> None:
         self.sizes = sizes = runner.sizes
         pages = PagePool(sizes.pages - 1, sizes.page_size)
         self.scheduler = Scheduler(sizes.slots, sizes.max_length, pages, sizes.token_buckets)
         self.step_sizes: Counter[int] = Counter()
+        self.drafted_tokens = 0
+        self.accepted_tokens = 0
         self.weight_version = 0
         self._runner = runner
         self._samplers = samplers
+        self._stateful = {name for name, about in samplers.describe().items() if about["stateful"]}
+        self._drafter = drafter
         self._launched: _Launched | None = None
         self._undelivered: list[TokenEvent] = []
         # By request id.
@@ -113,7 +117,7 @@ class Engine:
 
     def set_weights(self, model: Model) -> None:
         """Later steps use these weights. Running sequences keep the keys and values they have."""
-        self._runner.weights = jax.tree.leaves(model)
+        self._runner.network.weights = jax.tree.leaves(model)
         self.weight_version += 1
         self.scheduler.forget_prefixes()
 
@@ -121,21 +125,29 @@ class Engine:
         """Launches a step and returns the events of the one before.
 
         Only sampling depends on the earlier tokens reaching the host, through the grammars' masks. So the layers are
-        launched first, and the host reads tokens and computes masks while they run.
+        launched first, and the host reads tokens and computes masks while they run. Speculation is the exception:
+        drafts follow from the last tokens, and lengths from the drafts' fate, so it waits for them before planning.
         """
+        speculating = self._drafter is not None and self._drafter.has_room(len(self.scheduler.decoding_only()))
+        events = self.settle() if speculating or (self._launched and self._launched.step.drafts) else []
+        drafts = self._propose() if speculating else {}
         step = self.scheduler.plan()
         if step is None:
-            events = self.settle()
+            last = self.settle()
             # A sequence that ended just now may have made room for one that could not run.
-            return events + self.step() if events else events
+            return events + last + (self.step() if last else [])
         self._load(step.admitted)
+        if self._drafter and drafts:
+            self.scheduler.add_drafts(step, drafts)
+            if step.drafts:
+                self._drafter.write(step, self.scheduler.page_table)
         done = self._runner.forward(step, self.scheduler.page_table)
         self.step_sizes[step.size] += 1
-        logits = self._runner.logits(np.cumsum(step.counts[: len(step.sampled)]) - 1) if step.sampled else None
-        events = self.settle()
-        self._launched = _Launched(
-            step, done, None if logits is None else self._sample(step, logits), self._score(step)
-        )
+        indices, slots, positions = step.rows()
+        logits = self._runner.network.logits(indices) if step.sampled else None
+        events += self.settle()
+        sampled = None if logits is None else self._runner.sample(logits, slots, positions, self._masks(step, logits))
+        self._launched = _Launched(step, done, sampled, self._score(step))
         return events
 
     def settle(self) -> list[TokenEvent]:
@@ -147,15 +159,41 @@ class Engine:
             if not sequence.ended:
                 top = sequence.request.params.prompt_logprobs or 0
                 self._prompts[sequence.request.id].logprobs.extend(scores.logprob(i, top) for i in range(scores.live))
-        outcomes = launched.sampled
+        step, outcomes = launched.step, launched.sampled
         if outcomes is None:
             launched.done.block_until_ready()  # Or a long prompt would queue all its chunks ahead of new arrivals.
             return []
-        return [
-            self._accept(sequence, token, outcomes, row)
-            for row, (sequence, token) in enumerate(zip(launched.step.sampled, outcomes.tokens(), strict=True))
-            if not sequence.ended
+        tokens = outcomes.tokens()
+        rows = self._verify(step, tokens, outcomes.drafts()) if step.drafts else enumerate(step.sampled)
+        return [self._accept(sequence, tokens[row], outcomes, row) for row, sequence in rows if not sequence.ended]
+
+    def _propose(self) -> dict[Sequence, int]:
+        """A grammar's masks and a sampler's state follow from the accepted tokens, so their sequences get no drafts."""
+        decoding = self.scheduler.decoding_only()
+        if not self._drafter or not decoding:
+            return {}
+        sequences = [
+            sequence
+            for sequence in decoding
+            if sequence.request.id not in self._constraints and sequence.request.params.sampler not in self._stateful
         ]
+        return self._drafter.propose(sequences, len(decoding))
+
+    def _verify(self, step: Step, tokens: list[int], drafts: list[int]) -> Iterator[tuple[int, Sequence]]:
+        """The rows that count: each sequence's first, and those that follow only drafts that were right."""
+        assert self._drafter
+        first = 0
+        for sequence in step.sampled:
+            drafted, accepted = step.drafts.get(sequence, 0), 0
+            while accepted < drafted and tokens[first + accepted] == drafts[first + accepted]:
+                accepted += 1
+            if drafted and not sequence.ended:
+                self.scheduler.rewind(sequence, drafted - accepted)
+                self._drafter.observe(sequence, drafted, accepted)
+                self.drafted_tokens += drafted
+                self.accepted_tokens += accepted
+            yield from ((row, sequence) for row in range(first, first + accepted + 1))
+            first += drafted + 1
 
     def _load(self, admitted: list[Sequence]) -> None:
         for sequence in admitted:
@@ -166,13 +204,14 @@ class Engine:
                 self._prompts[request.id] = _Prompt(time.monotonic(), self.weight_version)
             self._runner.load(sequence.slot, record, sequence.tokens)
 
-    def _sample(self, step: Step, logits: jax.Array) -> Outcomes:
-        live, masks = len(step.sampled), None
-        for row, sequence in enumerate(step.sampled if self._constraints else ()):
+    def _masks(self, step: Step, logits: jax.Array) -> np.ndarray | None:
+        masks, row = None, 0
+        for sequence in step.sampled if self._constraints else ():
             if constraint := self._constraints.get(sequence.request.id):
                 masks = self._runner.blank_masks(logits) if masks is None else masks
                 constraint.fill(masks[row])
-        return self._runner.sample(logits, step.slots[:live], np.add(step.starts[:live], step.counts[:live]), masks)
+            row += 1 + step.drafts.get(sequence, 0)
+        return masks
 
     def _score(self, step: Step) -> list[tuple[Sequence, Outcomes]]:
         return [
@@ -218,6 +257,6 @@ class Engine:
 
 
 def _sampling_error(request: Request, code: int) -> SamplerError:
-    if code == _NAN_LOGITS:
+    if code == BAD_LOGITS:
         return SamplerError("the model's logits hold NaN: check its weights, or try --bf16_enable=false")
     return SamplerError(f"sampler {request.params.sampler!r} chose a token that is out of range or not allowed")

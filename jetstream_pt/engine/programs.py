@@ -72,23 +72,34 @@ class Programs:
     def all(self) -> list[Program]:
         """The slowest to compile come first."""
         rows = self.sizes.row_buckets
-        return [
-            *map(self.sample, reversed(rows)),
-            *map(self.step, reversed(self.sizes.token_buckets)),
-            *map(self.head, rows),
-            self.score(rows[-1]),
-            self.load(),
-            self.allocate(),
-        ]
+        slots = [self.score(rows[-1]), self.write(rows[-1]), self.load(), self.allocate_slots()]
+        return [*map(self.sample, reversed(rows)), *self.network(), *slots]
+
+    def network(self) -> list[Program]:
+        """The programs that depend on the model: all that a draft model needs."""
+        steps = map(self.step, reversed(self.sizes.token_buckets))
+        return [*steps, *map(self.head, self.sizes.row_buckets), self.allocate_pool()]
 
     def masks(self, rows: int) -> jax.ShapeDtypeStruct:
         return self._array((rows, -(-self._vocab_size // 32)), jnp.uint32)
 
-    def allocate(self) -> Program:
-        """Makes the empty state, and for each bucket of rows the masks of a step without grammars."""
-        shapes = self.state, [self.masks(rows) for rows in self.sizes.row_buckets]
-        zeros = partial(jax.tree.map, lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
-        return self._program("allocate", 0, zeros, (), shapes)
+    def allocate_pool(self) -> Program:
+        return self._zeros("allocate_pool", (self.state.pool, self.state.hidden))
+
+    def allocate_slots(self) -> Program:
+        """Also makes, for each bucket of rows, the masks of a step without grammars."""
+        masks = [self.masks(rows) for rows in self.sizes.row_buckets]
+        return self._zeros("allocate_slots", (self.state.history, self.state.records, masks))
+
+    def write(self, rows: int) -> Program:
+        """Puts single tokens into slots: drafts."""
+
+        def write(history: jax.Array, vector: jax.Array) -> jax.Array:
+            live, (slots, positions, tokens) = inputs.read_rows(rows, vector)
+            return history.at[self._live_slots(slots, live), positions].set(tokens, mode="drop")
+
+        history = self.state.history
+        return self._program("write", rows, write, (history, self._array((1 + 3 * rows,))), history, donated=(0,))
 
     def load(self) -> Program:
         """Puts a sequence's tokens and record into its slot."""
@@ -125,7 +136,7 @@ class Programs:
         return self._program("head", rows, head, arguments, self._logits(rows))
 
     def sample(self, rows: int) -> Program:
-        """Draws each row's token into its slot. Also returns the rows' outcomes and their advanced records."""
+        """Draws each row's token into its slot. Also returns, by row, the fields of `Outcomes`."""
 
         def local(live: jax.Array, history: jax.Array, *by_row: jax.Array) -> tuple[jax.Array, jax.Array]:
             logits, records, slots, lengths, masks = by_row
@@ -137,14 +148,15 @@ class Programs:
         ) -> tuple[jax.Array, ...]:
             live, (slots, lengths) = inputs.read_rows(rows, vector)
             outcomes, advanced = self._by_row(local, live, (history,), (logits, records[slots], slots, lengths, masks))
-            slots = jnp.where(jnp.arange(rows) < live, slots, self.sizes.slots)
+            overwritten = history[slots, lengths]
+            slots = self._live_slots(slots, live)
             # A failed row reports a negative id, and is read once more before the host ends it.
             history = history.at[slots, lengths].set(jnp.maximum(outcomes[:, 0], 0), mode="drop")
-            return history, records.at[slots].set(advanced, mode="drop"), outcomes, advanced
+            return history, records.at[slots].set(advanced, mode="drop"), outcomes, advanced, overwritten
 
         slots = self.state.history, self.state.records
         arguments = *slots, self._logits(rows), self.masks(rows), self._array((1 + 2 * rows,))
-        return self._program("sample", rows, sample, arguments, (*slots, self._array(()), self._array(())), (0, 1))
+        return self._program("sample", rows, sample, arguments, (*slots, *[self._array(())] * 3), (0, 1))
 
     def score(self, rows: int) -> Program:
         """Gives the outcomes of tokens that are already known: a prompt's."""
@@ -170,6 +182,14 @@ class Programs:
         specs = (P(),) * (1 + len(whole)) + (P("x"),) * len(by_row)
         sharded = jax.shard_map(local, mesh=self.mesh, in_specs=specs, out_specs=P("x"), check_vma=False)
         return sharded(live, *whole, *by_row)
+
+    def _live_slots(self, slots: jax.Array, live: jax.Array) -> jax.Array:
+        """Sends the padding rows out of range, where a scatter drops them."""
+        return jnp.where(jnp.arange(len(slots)) < live, slots, self.sizes.slots)
+
+    def _zeros(self, kind: str, shapes: Any) -> Program:
+        zeros = partial(jax.tree.map, lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+        return self._program(kind, 0, zeros, (), shapes)
 
     def _model(self, weights: list) -> Model:
         return jax.tree.unflatten(self._structure, weights)

@@ -9,7 +9,7 @@ _REMEMBERED = 1 << 14
 
 
 class Router:
-    """Not thread-safe. It remembers where prefixes went rather than asking the engines, so it never waits for a step."""
+    """Not thread-safe. It remembers where prefixes went, as asking the engines would mean waiting for a step."""
 
     def __init__(self, replicas: int, slots: int) -> None:
         self.loads = [0] * replicas  # Open sequences.

@@ -14,12 +14,13 @@ from jetstream_pt.scheduling.buckets import Buckets, ladder, parse_buckets, with
 class _Defaults(NamedTuple):
     slots: int
     ladder: tuple[int, int, int]
+    free_tokens: int
 
 
 # A CPU is compute-bound from a few tokens on, so a longer step would only stall the running streams. An accelerator
 # reads its weights in the time of a few hundred tokens, so a shorter one would waste it.
-_CPU = _Defaults(slots=32, ladder=(1, 64, 256))
-_ACCELERATOR = _Defaults(slots=256, ladder=(16, 256, 1024))
+_CPU = _Defaults(slots=32, ladder=(1, 64, 256), free_tokens=8)
+_ACCELERATOR = _Defaults(slots=256, ladder=(16, 256, 1024), free_tokens=64)
 
 # A host's memory is shared with other programs: unasked, the pool takes this much per slot and at most half of it.
 _HOST_TOKENS_PER_SLOT = 1024
@@ -37,6 +38,7 @@ class Sizes:
     token_buckets: tuple[int, ...]
     row_buckets: tuple[int, ...]
     omitted_buckets: tuple[int, ...] = ()
+    free_tokens: int = 1  # About how many more tokens double the time of a one-token step.
 
     @property
     def capacity(self) -> int:
@@ -49,7 +51,12 @@ class Sizes:
 
 
 def derive_sizes(
-    config: EngineConfig, model_config: ModelConfig, model: Model, target: kernels.Target, free_bytes: int
+    config: EngineConfig,
+    model_config: ModelConfig,
+    model: Model,
+    target: kernels.Target,
+    free_bytes: int,
+    draft: Model | None = None,
 ) -> Sizes:
     """`free_bytes` is what each device has before the weights are loaded."""
     on_host = target.mesh.devices.flat[0].platform == "cpu"
@@ -60,11 +67,13 @@ def derive_sizes(
         raise ConfigError(f"--max_cache_length={length} is above the model's {model_config.max_positions} positions")
     page_size = config.paged_attention_page_size or kernels.default_page_size(target, length, slots)
     buckets = _token_buckets(config, defaults, slots)
-    row_buckets = _row_buckets(target, slots)
+    speculates = config.prompt_lookup or config.draft_model_id
+    row_buckets = _row_buckets(target, max(slots, 1 + config.max_draft_tokens) if speculates else slots)
 
-    weights = bytes_per_device(model)
+    models = [model] if draft is None else [model, draft]
+    weights = bytes_per_device(models)
     page_bytes = bytes_per_device(
-        kernels.abstract_pool(target, *model.kv_shape, page_size, 1, config.quantize_kv_cache)
+        [kernels.abstract_pool(target, *each.kv_shape, page_size, 1, config.quantize_kv_cache) for each in models]
     )
     logits = 4 * row_buckets[-1] * model_config.vocab_size // target.mesh.size
     # Two steps' logits can be alive at once, and a sampler makes a few copies of its own.
@@ -86,7 +95,7 @@ def derive_sizes(
         pages = max(needed, min(max(slots * per_slot, sequence_pages), room // 2))
     if not config.max_cache_length:
         length = min(length, pages * page_size)
-    return Sizes(slots, length, page_size, pages + 1, buckets.kept, row_buckets, buckets.omitted)
+    return Sizes(slots, length, page_size, pages + 1, buckets.kept, row_buckets, buckets.omitted, defaults.free_tokens)
 
 
 def _token_buckets(config: EngineConfig, defaults: _Defaults, slots: int) -> Buckets:

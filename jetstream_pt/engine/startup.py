@@ -1,28 +1,27 @@
 """From settings to warm engines, one for each replica."""
 
+import dataclasses
 import logging
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from jetstream_pt import kernels, weights
 from jetstream_pt.config import EngineConfig
-from jetstream_pt.engine.compiling import Compiled, compile_all, use_persistent_cache
+from jetstream_pt.engine.compiling import Warmup, use_persistent_cache
 from jetstream_pt.engine.engine import Engine
 from jetstream_pt.engine.memory import bytes_per_device, free_bytes_per_device, gib
 from jetstream_pt.engine.programs import Programs
-from jetstream_pt.engine.runner import Runner
-from jetstream_pt.engine.sizes import derive_sizes
+from jetstream_pt.engine.runner import Network, Runner
+from jetstream_pt.engine.sizes import Sizes, derive_sizes
+from jetstream_pt.engine.speculation import Drafter, LookupDrafter, ModelDrafter
 from jetstream_pt.errors import ConfigError
 from jetstream_pt.sampling import SamplerSet
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Replica:
+class Replica(NamedTuple):
     engine: Engine
     target: kernels.Target
 
@@ -45,45 +44,70 @@ def start_replicas(
     devices = devices or jax.devices()
     targets = [kernels.pick_target(row, config) for row in replica_devices(config, devices)]
     samplers = SamplerSet(config, source.config.vocab_size, source.generation_config, targets[0])
+    recipes = [_Recipe(source, config), *([_draft_recipe(config, source)] if config.draft_model_id else [])]
     free_bytes = free_bytes_per_device(devices)
-    return [Replica(_start(config, source, target, samplers, free_bytes), target) for target in targets], samplers
+    return [Replica(_start(recipes, target, samplers, free_bytes), target) for target in targets], samplers
 
 
-def _start(
-    config: EngineConfig, source: weights.ModelSource, target: kernels.Target, samplers: SamplerSet, free_bytes: int
-) -> Engine:
-    shapes = weights.abstract_model(source, config, target)
-    sizes = derive_sizes(config, source.config, shapes, target, free_bytes)
-    programs = Programs(shapes, samplers, sizes, target, config.quantize_kv_cache)
+class _Recipe(NamedTuple):
+    source: weights.ModelSource
+    config: EngineConfig
+
+
+def _draft_recipe(config: EngineConfig, served: weights.ModelSource) -> _Recipe:
+    """The draft model takes the served one's precision, and nothing that names that one's files or layers."""
+    own = {"model_name": "", "checkpoint_path": "", "sharding_config": "", "quantize_exclude_layers": ()}
+    config = dataclasses.replace(config, model_id=config.draft_model_id, **own)  # type: ignore[arg-type]
+    source = weights.open_model(config)
+    if source.config.vocab_size != served.config.vocab_size:
+        raise ConfigError(
+            f"--draft_model_id={config.model_id} has a vocabulary of {source.config.vocab_size}, "
+            f"and the served model has {served.config.vocab_size}"
+        )
+    return _Recipe(source, config)
+
+
+def _start(recipes: list[_Recipe], target: kernels.Target, samplers: SamplerSet, free_bytes: int) -> Engine:
+    """The first recipe is the served model's; a second is the draft model's."""
+    source, config = recipes[0]
+    shapes = [weights.abstract_model(*recipe, target) for recipe in recipes]
+    sizes = derive_sizes(config, source.config, shapes[0], target, free_bytes, *shapes[1:])
+    programs = [Programs(each, samplers, sizes, target, config.quantize_kv_cache) for each in shapes]
+    _log_sizes(source.name, target, programs)
+    with Warmup() as warmup:
+        pending = [warmup.start(programs[0].all()), *(warmup.start(each.network()) for each in programs[1:])]
+        models = [weights.load_model(*recipe, target) for recipe in recipes]
+        executables = [wait() for wait in pending]
+    _log_buckets(warmup.seconds, sizes)
+
+    runner = Runner(models[0], sizes, executables[0])
+    drafter: Drafter | None = LookupDrafter(runner, config.max_draft_tokens) if config.prompt_lookup else None
+    if config.draft_model_id:
+        relative_cost = bytes_per_device(shapes[1]) / bytes_per_device(shapes[0])
+        drafter = ModelDrafter(
+            runner, config.max_draft_tokens, Network(models[1], sizes, executables[1]), relative_cost
+        )
+    return Engine(runner, samplers, drafter)
+
+
+def _log_sizes(name: str, target: kernels.Target, programs: list[Programs]) -> None:
+    sizes = programs[0].sizes
     logger.info(
         "%s on %d %s device(s) with the %s kernels; each holds %s of weights and %s of cache",
-        source.name,
-        target.mesh.size,
-        target.mesh.devices.flat[0].device_kind,
-        target.backend.name,
-        gib(bytes_per_device(shapes)),
-        gib(bytes_per_device(programs.state.pool)),
+        *(name, target.mesh.size, target.mesh.devices.flat[0].device_kind, target.backend.name),
+        gib(bytes_per_device([each.weights for each in programs])),
+        gib(bytes_per_device([each.state.pool for each in programs])),
     )
     logger.info(
         "%d slots of up to %d tokens share a cache of %d tokens, in pages of %d",
         *(sizes.slots, sizes.max_length, sizes.capacity, sizes.page_size),
     )
-    # Programs need only shapes, so they compile while the weights download and load.
-    with ThreadPoolExecutor(1, "trace") as tracer:
-        remaining = programs.all()
-        compiling = tracer.submit(compile_all, remaining)
-        try:
-            model = weights.load_model(source, config, target)
-            compiled = compiling.result()
-        finally:
-            remaining.clear()  # After an error or Ctrl-C, only the programs already begun are waited for.
-    _log_buckets(compiled, sizes.omitted_buckets)
-    return Engine(Runner(model, sizes, compiled), samplers)
 
 
-def _log_buckets(compiled: dict[tuple[str, int], Compiled], omitted: tuple[int, ...]) -> None:
-    kept = [f"{size} ({program.seconds:.1f} s)" for (kind, size), program in sorted(compiled.items()) if kind == "step"]
-    others = sum(program.seconds for (kind, _), program in compiled.items() if kind != "step")
-    logger.info("Token buckets kept, with compile times: %s; head and samplers %.1f s", ", ".join(kept), others)
-    if omitted:
-        logger.info("Token buckets omitted, above --max_num_batched_tokens: %s", ", ".join(map(str, omitted)))
+def _log_buckets(seconds: dict[tuple[str, int], float], sizes: Sizes) -> None:
+    kept = ", ".join(f"{size} ({seconds['step', size]:.1f} s)" for size in sizes.token_buckets)
+    others = sum(each for (kind, _), each in seconds.items() if kind != "step")
+    logger.info("Token buckets kept, with compile times: %s; head and samplers %.1f s", kept, others)
+    if sizes.omitted_buckets:
+        omitted = ", ".join(map(str, sizes.omitted_buckets))
+        logger.info("Token buckets omitted, above --max_num_batched_tokens: %s", omitted)

@@ -20,6 +20,8 @@ class Stats:
     preemptions: int
     prefix_hit_tokens: int
     compilations: int
+    drafted_tokens: int
+    accepted_tokens: int
     steps: int
     real_tokens: int
     padded_tokens: int  # Positions in the buckets that ran, real tokens included.
@@ -44,6 +46,8 @@ def snapshot(engines: list[Engine]) -> Stats:
         preemptions=sum(scheduler.preemptions for scheduler in schedulers),
         prefix_hit_tokens=sum(scheduler.prefix_hit_tokens for scheduler in schedulers),
         compilations=compilations(),
+        drafted_tokens=sum(engine.drafted_tokens for engine in engines),
+        accepted_tokens=sum(engine.accepted_tokens for engine in engines),
         steps=step_sizes.total(),
         real_tokens=sum(size * count for size, count in step_sizes.items()),
         padded_tokens=padded_tokens,

@@ -50,8 +50,11 @@ class Result:
 class LLM:
     """`LLM(model_id, **flags)` takes the server's flags as keywords, and runs the server's engine. Thread-safe."""
 
-    def __init__(self, model_id: str | os.PathLike[str] = "", **flags: Any) -> None:
-        self.service = Service(EngineConfig.from_flags({"model_id": model_id, **flags}))
+    def __init__(
+        self, model_id: str | os.PathLike[str] = "", *, devices: list[Any] | None = None, **flags: Any
+    ) -> None:
+        """`devices` are the JAX devices to use; the default is all of them."""
+        self.service = Service(EngineConfig.from_flags({"model_id": model_id, **flags}), devices)
 
     def generate(
         self, prompts: Prompt | Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None

@@ -84,6 +84,33 @@ class Scheduler:
             return self.plan() if self.preemptions > preemptions or self._reclaim_queued_pages() else None
         return None
 
+    def decoding_only(self) -> list[Sequence]:
+        """The sequences that the next step will decode, if it has nothing else to do."""
+        if self._prefilling or self._preempted or (self._waiting and self._free_slots):
+            return []
+        return [sequence for sequence in self._decoding if sequence.length < sequence.limit]
+
+    def add_drafts(self, step: Step, counts: dict[Sequence, int]) -> None:
+        """Lengthens the spans of a step just planned, as far as pages allow. `rewind` must follow before the next."""
+        if step.size != len(step.sampled) or step.admitted:
+            return
+        for index, sequence in enumerate(step.sampled):
+            room = (len(sequence.pages) + self.pages.available) * self.pages.page_size - sequence.computed
+            if count := min(counts.get(sequence, 0), sequence.limit - sequence.length, room):
+                step.drafts[sequence] = count
+                step.counts[index] += count
+                step.size += count
+                sequence.computed += count
+                sequence.length += count
+                while len(sequence.pages) < self.pages.pages_for(sequence.computed):
+                    self._add_page(sequence)
+
+    def rewind(self, sequence: Sequence, rejected: int) -> None:
+        """Takes back the drafts that were wrong; their positions are written again."""
+        sequence.computed -= rejected
+        sequence.length -= rejected
+        sequence.drafted = min(sequence.drafted, sequence.computed)
+
     def accept(self, sequence: Sequence, token: int) -> FinishReason | None:
         """Records a token that has reached the host, and ends the sequence if it is the last."""
         tokens = sequence.tokens
@@ -142,10 +169,13 @@ class Scheduler:
             self.preemptions += 1
             if victim is sequence:
                 return False
+        self._add_page(sequence)
+        return True
+
+    def _add_page(self, sequence: Sequence) -> None:
         page = self.pages.allocate()
         self.page_table[sequence.slot, len(sequence.pages)] = page
         sequence.pages.append(page)
-        return True
 
     def _plan_prefills(self, step: Step, *, admit: bool) -> None:
         budget = self._buckets[-1]
@@ -156,10 +186,7 @@ class Scheduler:
             start = sequence.computed
             count = self._chunk(step, min(sequence.length - start, budget - step.size))
             self._plan_scores(step, sequence, start + count)
-            step.slots.append(sequence.slot)
-            step.starts.append(start)
-            step.counts.append(count)
-            step.size += count
+            step.add(sequence.slot, start, count)
             sequence.computed += count
             self._publish(sequence)
             if sequence.computed < sequence.length:
@@ -244,7 +271,7 @@ class Scheduler:
         self._publish(sequence)
         self.pages.release(sequence.pages)
         sequence.pages, sequence.chain = [], None
-        sequence.computed = sequence.published = 0
+        sequence.computed = sequence.drafted = sequence.published = 0
 
     def _vacate(self, sequence: Sequence) -> None:
         """Takes back a sequence's slot and, unless they are leased, its pages."""

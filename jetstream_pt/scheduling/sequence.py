@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from jetstream_pt.request import Request
 from jetstream_pt.scheduling.pages import Chain
 
 NO_SLOT = -1
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     """A request as a few counters: `computed < length <= limit`, and `len(tokens) <= length`.
 
@@ -21,6 +23,7 @@ class Sequence:
     length: int  # Tokens on the device once the planned steps have run.
     limit: int  # The length at which it stops.
     computed: int = 0  # Positions whose keys and values the planned steps leave in its pages.
+    drafted: int = 0  # The same for the draft model's pool.
     slot: int = NO_SLOT
     pages: list[int] = field(default_factory=list)
     published: int = 0  # Leading positions that the prefix cache has been offered.
@@ -42,3 +45,24 @@ class Step:
     admitted: list[Sequence] = field(default_factory=list)  # Their slots must be loaded first.
     sampled: list[Sequence] = field(default_factory=list)  # Owners of the leading spans, which each yield a token.
     scored: list[tuple[Sequence, int, range]] = field(default_factory=list)  # Offset in the step, prompt positions.
+    drafts: dict[Sequence, int] = field(default_factory=dict)  # Guessed tokens at the end of their spans.
+
+    def add(self, slot: int, start: int, count: int) -> None:
+        self.slots.append(slot)
+        self.starts.append(start)
+        self.counts.append(count)
+        self.size += count
+
+    def rows(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each token to draw: the index of the token before it in the step, its slot and its position.
+
+        A span yields one token after its last, and one more in place of each draft.
+        """
+        live = len(self.sampled)
+        slots, starts, counts = np.array((self.slots[:live], self.starts[:live], self.counts[:live]), np.int32)
+        indices, positions = counts.cumsum() - 1, starts + counts
+        if not self.drafts:
+            return indices, slots, positions
+        rows = np.array([1 + self.drafts.get(sequence, 0) for sequence in self.sampled])
+        back = (rows.cumsum() - 1).repeat(rows) - np.arange(rows.sum())
+        return indices.repeat(rows) - back, slots.repeat(rows), positions.repeat(rows) - back
