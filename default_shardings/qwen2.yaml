@@ -1,0 +1,21 @@
+# Qwen 2 and 2.5.
+# Each value is the axis to split over the devices, or -1 to replicate. Matrices are [outputs, inputs].
+# Scales and biases follow their weight. See docs/sharding.md.
+
+embedder.weight: 1
+output.weight: 0  # A head that is tied to the embedding gives its axis to both.
+
+# Heads are divided among the devices, and the output projection sums over them.
+layers.*.self_attn.wq.weight: 0
+layers.*.self_attn.wk.weight: 0
+layers.*.self_attn.wv.weight: 0
+layers.*.self_attn.o_proj.weight: 1
+
+# The hidden layer stays on the device that computed it.
+layers.*.mlp.gate_proj.weight: 0
+layers.*.mlp.up_proj.weight: 0
+layers.*.mlp.down_proj.weight: 1
+
+layers.*.input_layernorm.weight: -1
+layers.*.post_attention_layernorm.weight: -1
+norm.weight: -1

@@ -1,0 +1,156 @@
+"""Which files make up a checkpoint, and how their tensors are put together."""
+
+import os
+from collections.abc import Mapping
+
+import numpy as np
+
+from jetstream_pt.errors import ConfigError
+from jetstream_pt.models import ModelConfig
+from jetstream_pt.weights import files, names
+from jetstream_pt.weights.safetensors_file import read_safetensors
+from jetstream_pt.weights.tensors import Stored, concatenate
+from jetstream_pt.weights.torch_file import read_torch
+
+INDEX_FILES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
+SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")
+SUFFIXES = (".safetensors", ".pth", ".ckpt", ".pt")
+
+VERSION_KEY, VERSION = "jetstream_pt.format_version", "1"
+QUANTIZE_TYPE_KEY = "jetstream_pt.quantize_type"
+
+_NORM_TOLERANCE = 1e-2  # Meta's shards each hold a copy of every norm, and the copies drift in training.
+
+
+def indexed_files(index: str) -> list[str]:
+    weight_map = files.read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise ConfigError(f"{index} has no weight_map")
+    for name in weight_map.values():
+        if not isinstance(name, str) or os.path.basename(name) != name:
+            raise ConfigError(f"{index} names {name!r}, which is not a file in its folder")
+    return sorted(set(weight_map.values()))
+
+
+def weight_files(path: str) -> list[str]:
+    """The files of the checkpoint at `path`, which is one file or a folder."""
+    present = files.listing(path)
+    if present is None:
+        return [path]
+    for index, single in zip(INDEX_FILES, SINGLE_FILES, strict=True):
+        if single in present:
+            return [files.join(path, single)]
+        if index in present:
+            wanted = indexed_files(files.join(path, index))
+            if missing := [name for name in wanted if name not in present]:
+                raise ConfigError(
+                    f"{path} lacks {len(missing)} of the {len(wanted)} files that {index} lists, {missing[0]} among "
+                    "them; was the download interrupted?"
+                )
+            return [files.join(path, name) for name in wanted]
+    for suffix in SUFFIXES:
+        if found := [files.join(path, name) for name in present if name.endswith(suffix)]:
+            return found
+    gguf = "; GGUF is not supported" if any(name.endswith(".gguf") for name in present) else ""
+    raise ConfigError(f"{path} holds no weights: no file ends in {', '.join(SUFFIXES)}{gguf}")
+
+
+def read_checkpoint(path: str, config: ModelConfig) -> dict[str, Stored]:
+    """Every tensor at `path` by its plain name, with the shards of Meta's format joined."""
+    paths = weight_files(path)
+    shards = [{names.plain(name): tensor for name, tensor in _read_file(file).items()} for file in paths]
+    if len(shards) > 1 and all("norm.weight" in shard for shard in shards) and paths[0].endswith(".pth"):
+        return _join_meta_shards(dict(zip(paths, shards, strict=True)), config)
+    tensors: dict[str, Stored] = {}
+    for file, shard in zip(paths, shards, strict=True):
+        if repeated := tensors.keys() & shard.keys():
+            raise ConfigError(f"{path} holds more than one checkpoint: {file} repeats tensor {min(repeated)}")
+        tensors |= shard
+    return tensors
+
+
+def _read_file(path: str) -> dict[str, Stored]:
+    if not path.endswith(".safetensors"):
+        return read_torch(path)
+    tensors, metadata = read_safetensors(path)
+    if metadata.get(VERSION_KEY, VERSION) != VERSION:
+        raise ConfigError(f"{path} has format version {metadata[VERSION_KEY]!r}; this release reads version {VERSION}")
+    return tensors
+
+
+def _join_meta_shards(shards: Mapping[str, Mapping[str, Stored]], config: ModelConfig) -> dict[str, Stored]:
+    joined = {}
+    for name in next(iter(shards.values())):
+        if lacking := [path for path, shard in shards.items() if name not in shard]:
+            raise ConfigError(f"{lacking[0]} lacks tensor {name}, which the other shards hold")
+        parts = [shard[name] for shard in shards.values()]
+        if len(parts[0].shape) != 2:
+            joined[name] = _agreed(name, parts)
+        elif name == "tok_embeddings.weight":
+            # Llama 2 splits the embedding by width, and Llama 3 by token.
+            joined[name] = concatenate(name, parts, 0 if parts[0].shape[1] == config.width else 1)
+        else:
+            joined[name] = concatenate(name, parts, 1 if name.endswith((".wo.weight", ".w2.weight")) else 0)
+    return joined
+
+
+def _agreed(name: str, copies: list[Stored]) -> Stored:
+    def check(first: np.ndarray) -> np.ndarray:
+        for copy in copies[1:]:
+            if copy.shape != first.shape or np.abs(copy.read().astype(np.float32) - first).max() > _NORM_TOLERANCE:
+                raise ConfigError(f"the shards disagree on tensor {name}: are they from different models?")
+        return first
+
+    return copies[0].derive(copies[0].shape, check)
+
+
+def unfuse(tensors: Mapping[str, Stored], config: ModelConfig) -> dict[str, Stored]:
+    """Adds one tensor per role and layer where a format fuses roles, flattens experts or stores them apart."""
+    added = {}
+    for layer, kind in enumerate(config.layer_kinds):
+        prefix = f"layers.{layer}."
+        keys = config.kv_heads * config.head_dim
+        sizes = {"wq": config.heads * config.head_dim, "wk": keys, "wv": keys}
+        for suffix in ("weight", "weight" + names.SCALE_SUFFIX):
+            parts = {f"{prefix}self_attn.{part}.{suffix}": size for part, size in sizes.items()}
+            added |= _cut(tensors, f"{prefix}self_attn.qkv_proj.{suffix}", 0, parts)
+        if kind.experts:
+            added |= _experts(tensors, config, layer)
+    return {**tensors, **added}
+
+
+def _cut(tensors: Mapping[str, Stored], name: str, axis: int, parts: Mapping[str, int]) -> dict[str, Stored]:
+    if name not in tensors:
+        return {}
+    whole, total = tensors[name], sum(parts.values())
+    if whole.shape[axis : axis + 1] != (total,):
+        raise ConfigError(f"tensor {name} has shape {list(whole.shape)}, but the model needs {total} on axis {axis}")
+    cut, start = {}, 0
+    for part, size in parts.items():
+        cut[part] = whole.slice(axis, start, start + size)
+        start += size
+    return cut
+
+
+def _experts(tensors: Mapping[str, Stored], config: ModelConfig, layer: int) -> dict[str, Stored]:
+    prefix, experts, inner = f"layers.{layer}.", config.experts, config.expert_width
+    # In memory, transformers holds gate and up as one tensor.
+    halves = {f"{prefix}mlp.experts.gate_proj": inner, f"{prefix}mlp.experts.up_proj": inner}
+    added = _cut(tensors, f"{prefix}mlp.experts.gate_up_proj", 1, halves)
+    for role, short in (("expert_gate", "w1"), ("expert_up", "w3"), ("expert_down", "w2")):
+        name, flat_name = f"{prefix}block_sparse_moe.cond_ffn.{short}", f"{prefix}block_sparse_moe.{short}"
+        if flat := tensors.get(flat_name):
+            if flat.shape != (experts * inner, config.width):
+                needed = [experts * inner, config.width]
+                raise ConfigError(f"tensor {flat_name} has shape {list(flat.shape)}, but the model needs {needed}")
+            added[name] = flat.reshape(experts, inner, config.width)
+            if role == "expert_down":
+                added[name] = added[name].derive((experts, config.width, inner), lambda array: array.swapaxes(1, 2))
+        for pattern in names.of_expert(role, layer, "{}"):
+            apart = [pattern.format(expert) for expert in range(experts)]
+            if any(part in tensors for part in apart):
+                if missing := [part for part in apart if part not in tensors]:
+                    raise ConfigError(f"the checkpoint lacks tensor {missing[0]}")
+                stacked = [tensors[part].reshape(1, *tensors[part].shape) for part in apart]
+                added[name] = concatenate(pattern.format("*"), stacked, 0)
+    return added

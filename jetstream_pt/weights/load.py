@@ -1,0 +1,95 @@
+"""Builds a model on its devices, one tensor at a time, or just describes what that would give."""
+
+import logging
+import math
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+from tqdm import tqdm
+
+from jetstream_pt import kernels
+from jetstream_pt.config import EngineConfig
+from jetstream_pt.kernels import Matrix, MatrixSpec, Target
+from jetstream_pt.models import Model
+from jetstream_pt.weights import formats, names
+from jetstream_pt.weights.checkpoint import Checkpoint, RandomWeights, Tensors, convert_weight
+from jetstream_pt.weights.layout import COLUMN_SCALE, Layers, Layout
+from jetstream_pt.weights.source import ModelSource
+from jetstream_pt.weights.tensors import Stored
+
+logger = logging.getLogger(__name__)
+
+
+def abstract_model(source: ModelSource, config: EngineConfig, target: Target) -> Model:
+    """The model with sharded ShapeDtypeStructs for leaves. Reads no weights."""
+    sharding = NamedSharding(target.mesh, PartitionSpec())
+    return Layout(source.config, config, target).assemble(
+        lambda role, layers, spec: kernels.abstract_matrix(target, spec),
+        lambda role, layers, shape: jax.ShapeDtypeStruct(shape, np.float32, sharding=sharding),
+    )
+
+
+def load_model(
+    source: ModelSource, config: EngineConfig, target: Target, tensors: Mapping[str, Any] | None = None
+) -> Model:
+    """The same tree, filled. `tensors`, which maps a checkpoint's names to arrays, replaces the files."""
+    model = source.config
+    layout = Layout(model, config, target)  # Checks the flags before anything is downloaded.
+    checkpoint: Tensors
+    if tensors is not None:
+        stored = {names.plain(name): Stored.in_memory(name, array) for name, array in tensors.items()}
+        checkpoint = Checkpoint(stored, model, "the weight update")
+    elif source.fetch_weights is None:
+        logger.warning("%s has random weights, so its answers will be noise", source.name)
+        checkpoint = RandomWeights(model)
+    else:
+        path = source.fetch_weights()
+        checkpoint = Checkpoint(formats.read_checkpoint(path, model), model, path)
+    with progress_bar("Loading weights", sum(map(math.prod, model.weights().values()))) as bar:
+        loader = _Loader(layout, checkpoint, bar.update)
+        return layout.assemble(loader.matrix, loader.vectors)
+
+
+def progress_bar(action: str, parameters: int) -> Any:
+    # In a log every redraw is a line, so there it is rare, and quick loads show none.
+    interval = 0.2 if sys.stderr.isatty() else 5.0
+    return tqdm(
+        desc=action, total=parameters, unit=" parameters", unit_scale=True, mininterval=interval, delay=interval
+    )
+
+
+class _Loader:
+    def __init__(self, layout: Layout, checkpoint: Tensors, advance: Callable[[int], Any]) -> None:
+        self._layout, self._checkpoint, self._advance = layout, checkpoint, advance
+
+    def matrix(self, role: str, layers: Layers, spec: MatrixSpec) -> Matrix:
+        layout, checkpoint = self._layout, self._checkpoint
+        builder = kernels.MatrixBuilder(layout.target, spec)
+        for index, layer in enumerate(layers):
+            for expert, weight in enumerate(checkpoint.matrices((role, layer))):
+                self._advance(weight.values.size)
+                # Rounding comes before padding, so that the number of devices cannot change it.
+                weight = convert_weight(checkpoint, (role, layer), weight, layout.formats[role, layer])
+                weight = layout.heads.arrange(role, weight if spec.quantization else weight.real())
+                builder.add(index, weight.values, weight.scales, expert=expert)
+                del weight
+            if spec.bias:
+                bias = checkpoint.vector((f"{role}_bias", layer))
+                builder.add_bias(index, layout.heads.arrange_rows(role, bias))
+                self._advance(bias.size)
+        return builder.finish()
+
+    def vectors(self, role: str, layers: Layers, shape: tuple[int, ...]) -> jax.Array:
+        if role == COLUMN_SCALE:
+            scale = self._checkpoint.column_scale()
+            values = np.ones(shape, np.float32) if scale is None else scale
+        else:
+            values = np.stack([self._checkpoint.vector((role, layer)) for layer in layers])
+            values += self._layout.model.norm_offset
+            self._advance(values.size)
+        sharding = NamedSharding(self._layout.target.mesh, PartitionSpec())
+        return jax.make_array_from_callback(shape, sharding, lambda index: values[index])

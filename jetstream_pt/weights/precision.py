@@ -1,0 +1,85 @@
+"""Which matrices are quantized, and how."""
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from jetstream_pt import kernels
+from jetstream_pt.errors import ConfigError
+from jetstream_pt.kernels import Quantization
+from jetstream_pt.models import ModelConfig
+from jetstream_pt.weights import names
+from jetstream_pt.weights.names import Key, Names
+
+
+class Weight(NamedTuple):
+    """A matrix of [outputs, inputs]: floats, or int8 with float32 scales of [outputs, blocks]."""
+
+    values: np.ndarray
+    scales: np.ndarray | None = None
+    block: int | None = None
+
+    def real(self) -> "Weight":
+        if self.scales is None:
+            return self
+        return Weight(kernels.dequantize(self.values, self.scales, Quantization(8, self.block)))
+
+    def in_format(self, name: str, quantization: Quantization | None) -> "Weight":
+        """Quantizes floats. Integers are never rounded a second time: they fit the format or are refused."""
+        if quantization is None:
+            return self.real()
+        if self.scales is None:
+            return Weight(*kernels.quantize(self.values, quantization), quantization.block)
+        fits = quantization.bits == 8 or (self.values.min() >= -8 and self.values.max() <= 7)
+        if not fits or (self.block and self.block % (quantization.block or self.block + 1)):
+            bits = quantization.bits if fits else 8
+            kind = f"blockwise --quantize_block_size={self.block}" if self.block else "per_channel"
+            raise ConfigError(
+                f"tensor {name} is already quantized in another way: use --quantize_type=int{bits}_{kind}"
+            )
+        starts = np.arange(quantization.blocks(self.values.shape[1])) * (quantization.block or 0)
+        return Weight(self.values, self.scales[:, starts // (self.block or self.values.shape[1])], quantization.block)
+
+
+def parse_type(quantize_type: str, block: int, activations: bool = False) -> Quantization:
+    bits, grouping = quantize_type.split("_", 1)
+    return Quantization(4 if bits == "int4" else 8, block if grouping == "blockwise" else None, activations)
+
+
+def choose_formats(
+    model: ModelConfig, quantization: Quantization | None, exclude: Sequence[str]
+) -> dict[Key, Quantization | None]:
+    """The format of every matrix; None is floating point."""
+    matrices = [key for key, shape in model.weights().items() if len(shape) > 1]
+    formats = dict.fromkeys(matrices, quantization)
+    if quantization:
+        # Errors in these two reach the logits undiluted, so they keep 8 bits. A router is tiny and decides much.
+        formats["embedding", None] = replace(quantization, bits=8, block=None)
+        if not model.tied_head:
+            formats["head", None] = replace(quantization, bits=8)
+        formats |= {key: None for key in matrices if key[0] == "router"}
+    return formats | dict.fromkeys(_excluded(model, matrices, exclude))
+
+
+def _excluded(model: ModelConfig, matrices: list[Key], exclude: Sequence[str]) -> set[Key]:
+    """A module is a matrix, or anything that holds matrices: `layers.0`, `layers.*.feed_forward`."""
+    if not exclude:
+        return set()
+    aliases = Names(model)
+    modules: dict[str, set[Key]] = {}
+    for key in matrices:
+        tied = aliases.all(("head", None)) if model.tied_head and key[0] == "embedding" else []
+        for name in aliases.all(key) + tied:
+            for parts in (name.split("."), names.wildcard(name)[0].split(".")):
+                for end in range(1, len(parts) + 1):
+                    modules.setdefault(".".join(parts[:end]), set()).add(key)
+    excluded = set()
+    for name in exclude:
+        if names.plain(name) not in modules:
+            (nearest,) = difflib.get_close_matches(name[:200], modules, n=1, cutoff=0)
+            raise ConfigError(f"--quantize_exclude_layers: no matrix is in a module {name!r}; the nearest is {nearest}")
+        excluded |= modules[names.plain(name)]
+    return excluded

@@ -1,0 +1,150 @@
+"""From the flags to a model's architecture, tokenizer and the place of its weights."""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from jetstream_pt.config import EngineConfig
+from jetstream_pt.errors import ConfigError
+from jetstream_pt.models import ModelConfig, catalog, families
+from jetstream_pt.models.fields import Fields
+from jetstream_pt.weights import files, hub
+
+logger = logging.getLogger(__name__)
+
+MAX_TOKENIZER_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    config: ModelConfig
+    name: str
+    tokenizer_path: str | None
+    generation_config: dict[str, Any]
+    eos_ids: frozenset[int]
+    # Gives the file or folder of the weights, after downloading them if need be. None stands for random weights.
+    fetch_weights: Callable[[], str] | None = field(repr=False)
+
+
+def open_model(config: EngineConfig, *, config_only: bool = False) -> ModelSource:
+    """Fetches small files only. `config_only` is for planning: no tokenizer, and no download for a built-in id."""
+    folder, on_hub = None, False
+    if config.model_id:
+        name, folder = config.model_id, _local_folder(config)
+        if folder is None:
+            folder, on_hub = _hub_folder(config, config_only), True
+    else:
+        name = catalog.built_in(config.model_name, config.size)[0]
+    fields = _architecture(config, folder)
+    model = families.from_hugging_face(fields)
+
+    present = (folder and files.listing(folder)) or []
+    generation = {}
+    if folder and "generation_config.json" in present:
+        generation = files.read_json(files.join(folder, "generation_config.json"))
+    eos = _eos_ids(Fields(generation, f"{name}: generation_config.json")) | _eos_ids(fields)
+    eos |= _eos_ids(families.text_fields(fields))
+
+    weights = os.path.expanduser(config.checkpoint_path) or folder
+
+    def fetch_weights() -> str:
+        assert weights
+        if on_hub and not config.checkpoint_path:
+            hub.fetch_weights(config.model_id, config.hf_token, weights)
+        return weights
+
+    random = config.internal_use_random_weights or not weights
+    return ModelSource(
+        config=model,
+        name=name,
+        tokenizer_path=None if config_only else _tokenizer(config, folder or weights),
+        generation_config=generation,
+        eos_ids=frozenset(token for token in eos if 0 <= token < model.vocab_size),
+        fetch_weights=None if random else fetch_weights,
+    )
+
+
+def read_architecture(folder: str) -> Fields | None:
+    """The configuration in a folder, in the form of config.json."""
+    present = files.listing(folder) or []
+    for name in ("config.json", "params.json"):
+        if name in present:
+            fields = Fields(files.read_json(files.join(folder, name)), files.join(folder, name))
+            if fields.has("quantization_config"):
+                _refuse_quantized(fields)
+            return catalog.from_meta_params(fields) if fields.has("dim") and not fields.has("model_type") else fields
+    return None
+
+
+def _refuse_quantized(fields: Fields) -> None:
+    method = fields.section("quantization_config").text("quant_method", "an unknown method")
+    method = method.upper() if method in ("fp8", "awq", "gptq") else repr(method)
+    raise fields.error(
+        f"checkpoints quantized with {method} are not supported; use the unquantized model with --quantize_weights"
+    )
+
+
+def _architecture(config: EngineConfig, folder: str | None) -> Fields:
+    if folder is None:
+        name, size = catalog.HUB_IDS[config.model_id] if config.model_id else (config.model_name, config.size)
+        return catalog.built_in(name, size)[1]
+    if fields := read_architecture(folder):
+        return fields
+    if config.model_id in catalog.HUB_IDS:
+        return _architecture(config, None)
+    raise ConfigError(f"{config.model_id} has no config.json or params.json, so its architecture is unknown")
+
+
+def _local_folder(config: EngineConfig) -> str | None:
+    path = os.path.expanduser(config.model_id)
+    if files.listing(path) is not None:
+        return path
+    if os.path.exists(path):
+        raise ConfigError(f"--model_id must be a folder or a hub id, but {path} is a file; see --checkpoint_path")
+    if files.is_url(path) or os.path.isabs(path) or path.startswith("."):
+        raise ConfigError(f"--model_id: there is no folder {path}")
+    kept = files.join(os.path.expanduser(config.working_dir) or ".", f"{config.model_id}/hf_original")
+    return kept if any(name.endswith(".safetensors") for name in files.listing(kept) or []) else None
+
+
+def _hub_folder(config: EngineConfig, config_only: bool) -> str | None:
+    """None where the catalog can stand in for the hub."""
+    needs_no_files = config_only or config.internal_use_random_weights
+    if needs_no_files and config.model_id in catalog.HUB_IDS:
+        return hub.cached_folder(config.model_id)
+    return hub.fetch_small_files(config.model_id, config.hf_token, config_only=config_only)
+
+
+def _tokenizer(config: EngineConfig, beside: str | None) -> str | None:
+    """--tokenizer_path, or else the folder of the model if that holds a tokenizer."""
+    path = os.path.expanduser(config.tokenizer_path)
+    if not path and beside:
+        folder = beside if files.listing(beside) is not None else os.path.dirname(beside) or "."
+        path = folder if set(files.listing(folder) or []).intersection(hub.TOKENIZER_FILES) else ""
+    return _local_copy(path) if files.is_url(path) else path or None
+
+
+def _local_copy(url: str) -> str:
+    """Tokenizer libraries read local files only."""
+    import atexit
+    import shutil
+    import tempfile
+
+    folder = tempfile.mkdtemp(prefix="jetstream-tokenizer-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    present = files.listing(url)
+    urls = [url] if present is None else [files.join(url, name) for name in present if name in hub.SMALL_FILES]
+    for each in urls:
+        with open(os.path.join(folder, os.path.basename(each)), "wb") as file:
+            file.write(files.read_bytes(each, MAX_TOKENIZER_BYTES))
+    return os.path.join(folder, os.path.basename(url)) if present is None else folder
+
+
+def _eos_ids(fields: Fields) -> set[int]:
+    value = fields.values.get("eos_token_id")
+    ids = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(type(token) is int for token in ids):
+        raise fields.error(f"eos_token_id must be a token id or a list of them, not {value!r}")
+    return set(ids)

@@ -1,0 +1,97 @@
+"""Tensors that stay in their file until they are read.
+
+Files are read, never mapped: mapped pages would count as resident memory on top of the loaded weights.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from jetstream_pt.errors import ConfigError
+from jetstream_pt.weights import files
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+_READ_BYTES = 64 << 20  # Remote files pass through a buffer of this size.
+
+
+@dataclass(frozen=True)
+class Stored:
+    shape: tuple[int, ...]
+    dtype: str  # NumPy's name for it.
+    read: Callable[[], np.ndarray]
+
+    @classmethod
+    def in_file(cls, path: str, offset: int, shape: tuple[int, ...], dtype: str) -> "Stored":
+        def read() -> np.ndarray:
+            data = np.empty(math.prod(shape) * np.dtype(dtype).itemsize, np.uint8)
+            with files.reading(path) as file:
+                file.seek(offset)
+                done = 0
+                while done < data.size:
+                    count = file.readinto(data[done : done + _READ_BYTES])  # type: ignore[attr-defined]
+                    if not count:
+                        raise truncated(path, offset + done, offset + data.size)
+                    done += count
+            return data.view(dtype).reshape(shape)
+
+        return cls(shape, dtype, read)
+
+    @classmethod
+    def in_memory(cls, name: str, array: Any) -> "Stored":
+        """Wraps a NumPy or JAX array, or a PyTorch tensor."""
+        if not (hasattr(array, "shape") and hasattr(array, "dtype")):
+            raise ConfigError(f"tensor {name} must be an array, not {type(array).__name__}")
+        dtype = str(array.dtype).removeprefix("torch.")
+
+        def read() -> np.ndarray:
+            if not hasattr(array, "detach"):
+                return np.asarray(array)
+            tensor = array.detach().cpu()
+            return tensor.float().numpy().astype(BFLOAT16) if dtype == "bfloat16" else tensor.numpy()
+
+        return cls(tuple(array.shape), dtype, read)
+
+    def derive(self, shape: tuple[int, ...], change: Callable[[np.ndarray], np.ndarray]) -> "Stored":
+        return Stored(shape, self.dtype, lambda: change(self.read()))
+
+    def reshape(self, *shape: int) -> "Stored":
+        return self.derive(shape, lambda array: array.reshape(shape))
+
+    def slice(self, axis: int, start: int, stop: int) -> "Stored":
+        shape = (*self.shape[:axis], stop - start, *self.shape[axis + 1 :])
+        return self.derive(shape, lambda array: array[(slice(None),) * axis + (slice(start, stop),)])
+
+
+def concatenate(name: str, parts: Sequence[Stored], axis: int) -> Stored:
+    """Equal parts joined along `axis`, read one at a time."""
+    first = parts[0]
+    for part in parts:
+        if (part.shape, part.dtype) != (first.shape, first.dtype) or axis >= len(part.shape):
+            raise ConfigError(
+                f"the parts of tensor {name} do not fit together: "
+                f"{first.dtype}{list(first.shape)} and {part.dtype}{list(part.shape)}"
+            )
+    shape = (*first.shape[:axis], first.shape[axis] * len(parts), *first.shape[axis + 1 :])
+
+    def read() -> np.ndarray:
+        whole = np.empty(shape, first.dtype)
+        for view, part in zip(np.split(whole, len(parts), axis), parts, strict=True):
+            view[...] = part.read()
+        return whole
+
+    return Stored(shape, first.dtype, read)
+
+
+def truncated(path: str, size: int, needed: int) -> ConfigError:
+    return ConfigError(
+        f"{path} is truncated: it has {size:,} bytes of at least {needed:,}; delete it and fetch it again"
+    )
+
+
+def refuse_lfs_pointer(path: str, start: bytes) -> None:
+    if start.startswith(b"version "):
+        raise ConfigError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull` in its repository")

@@ -1,0 +1,81 @@
+import json
+
+import numpy as np
+import pytest
+
+from tests.forward import TOKENS, logits_of
+from tests.tiny import FAMILIES, reference_logits, save_tiny_model
+
+
+def assert_matches_transformers(folder, *device_counts):
+    expected = reference_logits(folder, TOKENS)
+    for devices in device_counts:
+        np.testing.assert_allclose(logits_of(folder, devices), expected, atol=1e-4, rtol=0)
+
+
+def edit_config(folder, *removed, **changed):
+    path = folder / "config.json"
+    values = {name: value for name, value in json.loads(path.read_text()).items() if name not in removed}
+    path.write_text(json.dumps(values | changed))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family_matches_transformers_past_its_window(tmp_path, family):
+    assert_matches_transformers(save_tiny_model(tmp_path, family), 1, 4)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("llama", {"head_dim": 24, "attention_bias": True, "tie_word_embeddings": True}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+        ("qwen3_moe", {"mlp_only_layers": [0], "norm_topk_prob": True}),
+    ],
+)
+def test_family_options(tmp_path, family, overrides):
+    assert_matches_transformers(save_tiny_model(tmp_path, family, **overrides), 2)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "devices"), [(9, 3, 2), (9, 3, 8), (3, 1, 2), (4, 2, 3)])
+def test_heads_and_widths_that_do_not_divide(tmp_path, heads, kv_heads, devices):
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "hidden_size": 36, "vocab_size": 301}
+    assert_matches_transformers(save_tiny_model(tmp_path, "qwen2", intermediate_size=67, **sizes), devices)
+
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+YARN = {"factor": 4.0, "original_max_position_embeddings": 128}
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}},
+        {"rope_theta": 500.0, "rope_scaling": {"rope_type": "llama3"} | LLAMA3},
+        {"rope_scaling": {"type": "linear", "factor": 3.0}},
+        {"rope_scaling": {"type": "yarn"} | YARN},
+        {"rope_parameters": {"rope_type": "yarn", "truncate": False, "mscale": 2.0, "mscale_all_dim": 1.0} | YARN},
+    ],
+)
+def test_rope_in_every_spelling(tmp_path, rope):
+    edit_config(save_tiny_model(tmp_path), "rope_parameters", **rope)
+    assert_matches_transformers(tmp_path, 1)
+
+
+def test_gemma3_as_published_with_a_pattern_and_a_vision_tower(tmp_path):
+    from safetensors.numpy import load_file, save_file
+
+    save_tiny_model(tmp_path, "gemma3_text")
+    rope = {"rope_theta": 900.0, "rope_local_base_freq": 30.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    edit_config(tmp_path, "rope_parameters", "layer_types", "_sliding_window_pattern", sliding_window_pattern=3, **rope)
+    expected = reference_logits(tmp_path, TOKENS)
+
+    text = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
+    tensors = {f"language_model.{name}": value for name, value in load_file(tmp_path / "model.safetensors").items()}
+    save_file(tensors | {"vision_tower.norm.weight": np.ones(3, np.float32)}, tmp_path / "model.safetensors")
+    np.testing.assert_allclose(logits_of(tmp_path), expected, atol=1e-4, rtol=0)
+
+
+def test_bfloat16_is_close(tmp_path):
+    expected = reference_logits(save_tiny_model(tmp_path), TOKENS)
+    assert 1e-4 < np.abs(logits_of(tmp_path, bf16_enable=True) - expected).max() < 0.3
