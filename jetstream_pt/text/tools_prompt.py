@@ -22,7 +22,9 @@ def call_grammar(
         head = f'{{"name": {json.dumps(function["name"])}, "arguments": '
         rules.append(f'call_{index}: {json.dumps(head)} arguments_{index} "}}"')
         # Each schema is a document of its own, so its $refs resolve against its own root.
-        rules.append(_json_rule(f"arguments_{index}", {**(function.get("parameters") or _NO_ARGUMENTS), "type": "object"}))
+        rules.append(
+            _json_rule(f"arguments_{index}", {**(function.get("parameters") or _NO_ARGUMENTS), "type": "object"})
+        )
     if answer is not None:
         rules.append(_json_rule("answer", answer))
     return "\n".join(rules) + "\n"
@@ -32,9 +34,7 @@ def _json_rule(name: str, schema: Mapping[str, Any]) -> str:
     return f"{name}: %json {json.dumps({**schema, 'x-guidance': _LAYOUT})}"
 
 
-def spell_out_tools(
-    messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]]
-) -> list[dict[str, Any]]:
+def spell_out_tools(messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """The conversation with its tools, calls and results written into the text, in the Hermes format."""
     plain: list[dict[str, Any]] = []
     previous_role = None

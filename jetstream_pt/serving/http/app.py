@@ -1,0 +1,160 @@
+"""The routes."""
+
+import asyncio
+import contextlib
+import time
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from pydantic_core import to_json
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse, Response
+
+from jetstream_pt import __version__
+from jetstream_pt.errors import EngineError, InvalidRequestError, JetstreamError
+from jetstream_pt.params import SamplingParams
+from jetstream_pt.serving import metrics
+from jetstream_pt.serving.http import errors, playground, schemas, shapes, tokens
+from jetstream_pt.serving.http.chat import chat
+from jetstream_pt.serving.http.completions import complete
+from jetstream_pt.serving.http.gate import OPEN_PATHS, BoundedRoute, Gate
+from jetstream_pt.serving.http.jetstream import DecodeReply
+from jetstream_pt.serving.http.logprobs import Spelling
+from jetstream_pt.serving.orchestrator import Orchestrator
+from jetstream_pt.serving.settings import ServerConfig
+
+_GENERATING = frozenset({"/v1/completions", "/v1/chat/completions", "/v1/generate"})
+
+
+def create_app(orchestrator: Orchestrator, server_config: ServerConfig) -> FastAPI:
+    async def refuse(request: Request, error: Exception) -> Response:
+        scope = request.scope
+        # JetStream's route answers a bad body with 422, OpenAI's with 400.
+        refusal = errors.to_http(error, 422 if scope["path"] == "/v1/generate" else 400)
+        if scope["path"] in _GENERATING and refusal.status_code < 500 and not scope.get("counted"):
+            orchestrator.record_refusal(scope["request_id"], InvalidRequestError(refusal.detail, refusal.param))
+        return refusal.response()
+
+    # FastAPI's own documentation pages load scripts from other sites.
+    app = FastAPI(title="jetstream_pt", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
+    app.add_middleware(Gate, config=server_config)
+    for kind in (HTTPException, RequestValidationError, JetstreamError, Exception):
+        app.add_exception_handler(kind, refuse)
+    app.router.route_class = BoundedRoute
+    app.router.responses = {
+        "4XX": {"model": shapes.ErrorReply, "description": "The request is refused; 429 has Retry-After."},
+        "503": {"model": shapes.ErrorReply, "description": "The server is draining or has failed."},
+    }
+    _add_model_routes(app.router, orchestrator)
+    _add_server_routes(app.router, orchestrator)
+    if server_config.api_key:
+        _describe_key(app)
+    return app
+
+
+def _add_model_routes(router: APIRouter, orchestrator: Orchestrator) -> None:
+    service = orchestrator.service
+    spelling = Spelling(service.tokenizer)
+    card = {
+        "id": service.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "jetstream_pt",
+        "max_model_len": service.max_length,
+    }
+
+    def check_model(name: str | None) -> None:
+        if name and name not in (service.name, service.config.model_id):
+            message = f"the model {name[:200]!r} is not served here; ask for {service.name!r} or leave model out"
+            raise errors.HttpError(404, message, param="model", code="model_not_found")
+
+    @router.post("/v1/completions", response_model=shapes.Completion, responses={200: shapes.EVENTS})
+    async def create_completion(body: schemas.CompletionRequest) -> Response:
+        """Continues one prompt or several."""
+        check_model(body.model)
+        return complete(orchestrator, spelling, body)
+
+    @router.post("/v1/chat/completions", response_model=shapes.ChatCompletion, responses={200: shapes.EVENTS})
+    async def create_chat_completion(body: schemas.ChatRequest) -> Response:
+        """Writes the assistant's next turn."""
+        check_model(body.model)
+        return await chat(orchestrator, spelling, body)
+
+    @router.post("/v1/generate", response_class=Response, responses={200: shapes.EVENTS})
+    async def generate(body: schemas.DecodeRequest) -> Response:
+        """JetStream's route. The reply is JSON objects back to back, without the framing of server-sent events."""
+        return DecodeReply(orchestrator, body)
+
+    @router.get("/v1/models", response_model=shapes.ModelList)
+    async def list_models() -> Response:
+        return _json({"object": "list", "data": [card]})
+
+    @router.get("/v1/models/{model:path}", response_model=shapes.Model)
+    async def retrieve_model(model: str) -> Response:
+        check_model(model)
+        return _json(card)
+
+    @router.get("/v1/samplers", response_model=shapes.Samplers)
+    async def list_samplers() -> Response:
+        """Every registered sampler with its fields, and their defaults on this server."""
+        default = service.samplers.resolve(SamplingParams(), jetstream=False).sampler
+        samplers = service.samplers.describe()
+        for name, sampler in samplers.items():
+            with contextlib.suppress(InvalidRequestError):  # It has a field that only a request can fill.
+                resolved = service.samplers.resolve(SamplingParams(sampler=name), jetstream=False)
+                for field, value in (resolved.sampler_params or {}).items():
+                    sampler["fields"][field]["default"] = value
+        return _json({"default": default, "samplers": samplers})
+
+    @router.post("/tokenize", response_model=shapes.Tokens)
+    async def tokenize(body: schemas.TokenizeRequest) -> Response:
+        """The ids of a prompt, or of a conversation in the chat template."""
+        check_model(body.model)
+        ids = await asyncio.to_thread(tokens.tokenize, spelling.require_tokenizer(), service.max_length, body)
+        labels = await asyncio.to_thread(lambda: list(map(spelling.label, ids))) if body.return_token_strs else None
+        return _json({"count": len(ids), "max_model_len": service.max_length, "tokens": ids, "token_strs": labels})
+
+    @router.post("/detokenize", response_model=shapes.Text)
+    async def detokenize(body: schemas.DetokenizeRequest) -> Response:
+        """The text of ids, special tokens included."""
+        check_model(body.model)
+        return _json({"prompt": await asyncio.to_thread(tokens.detokenize, spelling.require_tokenizer(), body.tokens)})
+
+
+def _add_server_routes(router: APIRouter, orchestrator: Orchestrator) -> None:
+    @router.get("/", response_model=shapes.Greeting, responses={200: {"content": {"text/html": {}}}})
+    async def root(request: Request) -> Response:
+        """The playground for a browser, JetStream's greeting for anything else."""
+        if "text/html" in request.headers.get("accept", ""):
+            return playground.page()
+        return JSONResponse({"message": "JetStream HTTP Server"}, headers={"Vary": "Accept"})
+
+    @router.get("/health", response_model=shapes.Health)
+    async def health() -> Response:
+        """200 while requests are accepted."""
+        if not orchestrator.live:
+            raise EngineError("the server is not accepting requests")
+        return _json({"status": "ok"})
+
+    @router.get("/v1/health", response_model=shapes.Liveness)
+    async def jetstream_health() -> Response:
+        """JetStream's route: always 200, with the state as a string."""
+        return _json({"is_live": str(orchestrator.live)})
+
+    @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+    async def prometheus_metrics() -> Response:
+        return Response(orchestrator.metrics.exposition(), media_type=metrics.CONTENT_TYPE)
+
+
+def _describe_key(app: FastAPI) -> None:
+    """Adds to the OpenAPI description, which FastAPI keeps, what `Gate` enforces."""
+    description = app.openapi()
+    description["components"]["securitySchemes"] = {"apiKey": {"type": "http", "scheme": "bearer"}}
+    for path, operations in description["paths"].items():
+        for operation in operations.values():
+            operation["security"] = [] if path in OPEN_PATHS else [{"apiKey": []}]
+
+
+def _json(body: Any) -> Response:
+    return Response(to_json(body), media_type="application/json")

@@ -1,0 +1,40 @@
+"""JetStream's `/v1/generate`: its Decode call, with each response written as protobuf's JSON, back to back."""
+
+import json
+from typing import Any
+
+from starlette.types import Receive, Scope, Send
+
+from jetstream_pt.errors import InvalidRequestError
+from jetstream_pt.params import SamplingParams
+from jetstream_pt.request import Delta
+from jetstream_pt.serving.http.errors import to_http
+from jetstream_pt.serving.http.exchange import Exchange, Order, streaming
+from jetstream_pt.serving.http.schemas import DecodeRequest
+from jetstream_pt.serving.orchestrator import Orchestrator
+from jetstream_pt.serving.wire import DEFAULT_MAX_TOKENS
+
+
+class DecodeReply(Exchange):
+    def __init__(self, orchestrator: Orchestrator, request: DecodeRequest) -> None:
+        prompt: str | list[int]
+        if request.text_content and not request.token_content:
+            prompt = request.text_content.text
+        elif request.token_content and not request.text_content:
+            prompt = request.token_content.token_ids
+        else:
+            raise InvalidRequestError("give exactly one of text_content and token_content", "text_content")
+        params = SamplingParams(max_tokens=request.max_tokens or DEFAULT_MAX_TOKENS)
+        super().__init__(orchestrator, Order([prompt], params, add_bos=True, jetstream=True))
+
+    async def answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with streaming(send, lambda error: to_http(error).body()) as write:
+            await self.consume(lambda _, deltas: write("".join(map(self._message, deltas)).encode()))
+
+    def _message(self, delta: Delta) -> str:
+        sample: dict[str, Any] = {}
+        if delta.text and isinstance(self.order.prompts[0], str):  # A client that sends ids decodes them itself.
+            sample["text"] = delta.text
+        if delta.token_id is not None:
+            sample["tokenIds"] = [delta.token_id]
+        return json.dumps({"streamContent": {"samples": [sample]}}, indent=2)

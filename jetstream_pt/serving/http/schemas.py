@@ -1,0 +1,252 @@
+"""Request bodies. They check shapes; `SamplingParams` checks ranges, once for every protocol."""
+
+import difflib
+import functools
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError
+
+MAX_CHOICES = 1024  # Prompts times n.
+MAX_MESSAGES = 8192
+MAX_TOOLS = 128
+
+_Item = TypeVar("_Item")
+# Stop at the first bad item: a million wrong ids would otherwise build a million errors.
+Items = Annotated[list[_Item], Field(fail_fast=True)]
+Object = dict[str, Any]
+Name = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")]
+
+
+class Body(BaseModel):
+    """A JSON object with exactly these fields, in exactly these types."""
+
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+    # Fields of OpenAI's or vLLM's API that are not offered. Clients send them as null, which asks for nothing.
+    unsupported: ClassVar[frozenset[str]] = frozenset()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_other_fields(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        known = _wire_names(cls)
+        for name, value in data.items():
+            if name in known or (name in cls.unsupported and value in (None, [])):
+                continue
+            close = difflib.get_close_matches(name[:64], known, n=1, cutoff=0.75)
+            problem = "unknown field" + (f"; did you mean {close[0]!r}?" if close else "")
+            if name in cls.unsupported:
+                problem = "not supported by this server"
+            raise PydanticCustomError("other_field", "{problem}", {"problem": problem, "name": name[:64]})
+        return {name: value for name, value in data.items() if name in known}
+
+
+@functools.cache
+def _wire_names(body: type[Body]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in body.model_fields.items())
+
+
+class StreamOptions(Body):
+    include_usage: bool | None = None
+    include_obfuscation: Literal[False] | None = None
+    continuous_usage_stats: bool | None = Field(None, description="Put the usage so far in every chunk.")
+
+
+class JsonSchema(Body):
+    name: str | None = None
+    description: str | None = None
+    schema_: Object | None = Field(None, alias="schema")
+    strict: bool | None = Field(None, description="The schema is enforced either way.")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class StructuredOutputs(Body):
+    json_: Object | str | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Items[str] | None = None
+    grammar: str | None = Field(None, description="Lark or GBNF.")
+
+
+class ModelRequest(Body):
+    model: str | None = Field(None, description="The served model; may be left out.")
+
+
+class SamplingFields(Body):
+    """The fields that `SamplingParams` has under the same name and type."""
+
+    n: int | None = None
+    seed: int | None = None
+    sampler: str | None = Field(None, description="A name from /v1/samplers.")
+    sampler_params: Object | None = Field(None, description="That sampler's fields.")
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Object | None = Field(None, description="Token id to bias.")
+    stop: str | Items[str] | None = None
+    stop_token_ids: Items[int] | None = None
+    min_tokens: int | None = None
+    ignore_eos: bool | None = None
+    prompt_logprobs: int | None = None
+    priority: int | None = Field(None, description="Lower is served sooner.")
+    cache_salt: str | None = Field(None, description="Cached prefixes are shared only under equal salts.")
+
+
+class GenerationRequest(SamplingFields, ModelRequest):
+    unsupported = frozenset({"use_beam_search", "length_penalty", "truncate_prompt_tokens", "bad_words"})
+
+    max_tokens: int | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool | None = None
+
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Object | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Items[str] | None = None
+    guided_grammar: str | None = None
+
+    user: str | None = Field(None, description="A label; it does not affect the answer.")
+    skip_special_tokens: Literal[True] | None = None
+    include_stop_str_in_output: Literal[False] | None = None
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: str | Items[int] | Items[str] | Items[Items[int]]
+    echo: bool | None = None
+    logprobs: int | None = Field(None, description="Alternatives to report beside each token.")
+    add_special_tokens: bool | None = Field(None, description="Add the model's BOS. Default: to text, not to ids.")
+    best_of: int | None = Field(None, description="Only the value of n.")
+    suffix: Literal[""] | None = None
+
+
+class TextPart(Body):
+    unsupported = frozenset({"image_url", "input_audio", "file", "refusal", "prompt_cache_breakpoint"})
+
+    type: Literal["text"]
+    text: str
+
+
+class FunctionCall(Body):
+    name: str
+    arguments: str
+    parsed_arguments: Any = Field(None, description="Left in a message by the official client's parser.")
+
+
+class ToolCall(Body):
+    id: str | None = None
+    index: int | None = None
+    type: Literal["function"] | None = None
+    function: FunctionCall
+
+
+class Message(Body):
+    unsupported = frozenset({"audio", "function_call", "refusal", "annotations"})
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Items[TextPart] | None = None
+    name: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Items[ToolCall] | None = None
+    tool_call_id: str | None = None
+    parsed: Any = Field(None, description="Left in a message by the official client's parser.")
+
+
+class Function(Body):
+    name: Name
+    description: str | None = None
+    parameters: Object | None = None
+    strict: bool | None = None
+
+
+class Tool(Body):
+    type: Literal["function"]
+    function: Function
+
+
+class FunctionName(Body):
+    name: Name
+
+
+class NamedToolChoice(Body):
+    type: Literal["function"]
+    function: FunctionName
+
+
+class Conversation(Body):
+    """What a chat template is given besides the messages."""
+
+    tools: Annotated[Items[Tool], Field(max_length=MAX_TOOLS)] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: Object | None = Field(None, description="Variables for the template.")
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+
+Messages = Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+
+
+class ChatRequest(GenerationRequest, Conversation):
+    unsupported = GenerationRequest.unsupported | {
+        *("audio", "function_call", "functions", "moderation", "prediction", "verbosity", "web_search_options"),
+        *("prompt_cache_options", "prompt_cache_retention", "chat_template", "documents", "echo"),
+    }
+
+    messages: Messages
+    max_completion_tokens: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+
+    metadata: Object | None = Field(None, description="Labels; they do not affect the answer.")
+    safety_identifier: str | None = Field(None, description="A label; it does not affect the answer.")
+    prompt_cache_key: str | None = Field(None, description="A routing hint; this server has one cache.")
+    modalities: Items[Literal["text"]] | None = None
+    service_tier: Literal["auto", "default"] | None = None
+    store: Literal[False] | None = None
+
+
+class TokenizeRequest(ModelRequest, Conversation):
+    """Has either a prompt or messages."""
+
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool | None = Field(None, description="Add the model's BOS to a prompt. Default: true.")
+    return_token_strs: bool | None = None
+
+
+class DetokenizeRequest(ModelRequest):
+    tokens: Items[int]
+
+
+class TextContent(Body):
+    text: str
+
+
+class TokenContent(Body):
+    token_ids: Items[int]
+
+
+class Metadata(Body):
+    start_time: float | None = None
+
+
+class DecodeRequest(Body):
+    """JetStream's request. Has either text_content or token_content."""
+
+    max_tokens: int
+    text_content: TextContent | None = None
+    token_content: TokenContent | None = None
+    metadata: Metadata | None = None
