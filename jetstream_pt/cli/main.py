@@ -6,7 +6,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from jetstream_pt import __version__
 from jetstream_pt.cli.flags import HelpRequested
@@ -25,10 +25,20 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a command and returns its exit status. What a user can mend is one line on stderr."""
+    """Runs a command and returns its exit status."""
+    return _guarded(lambda: _run(list(sys.argv[1:] if argv is None else argv)))
+
+
+def run_script(script: Callable[[list[str]], int], about: str) -> int:
+    """Gives a script's `main(argv)` the logging, help and one-line errors of a command."""
+    return _guarded(lambda: _with_help(script, sys.argv[1:], sys.argv[0], about))
+
+
+def _guarded(work: Callable[[], int]) -> int:
+    """What a user can mend is one line on stderr."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     try:
-        return _run(list(sys.argv[1:] if argv is None else argv))
+        return work()
     except KeyboardInterrupt:
         print("\njpt: interrupted", file=sys.stderr)
         return 128 + signal.SIGINT
@@ -60,10 +70,15 @@ def _run(argv: list[str]) -> int:
     if command == "plan":
         # Planning needs only the compiler. Left alone, libtpu would look for a TPU and a cloud metadata server.
         os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
+    module = importlib.import_module(f"jetstream_pt.cli.{command}")
+    return _with_help(module.main, argv, f"jpt {command}", COMMANDS[command])
+
+
+def _with_help(command: Callable[[list[str]], int], argv: list[str], name: str, about: str) -> int:
     try:
-        return importlib.import_module(f"jetstream_pt.cli.{command}").main(argv)
+        return command(argv)
     except HelpRequested as flags:
-        print(f"usage: jpt {command} [--flag=value ...]\n\n{COMMANDS[command]}\n{flags}")
+        print(f"usage: {name} [--flag=value ...]\n\n{about}\n{flags}")
         return 0
 
 

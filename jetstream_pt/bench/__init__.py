@@ -1,0 +1,1 @@
+"""Measuring: a load generator for any server, and step timings of the engine itself."""
