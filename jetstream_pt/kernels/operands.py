@@ -13,10 +13,6 @@ Split = Literal["out", "in"] | None
 Index = int | jax.Array  # A Python int, or an int32 array of one element.
 
 
-def _static() -> Any:
-    return field(metadata={"static": True})
-
-
 class Spans(NamedTuple):
     """A step's T tokens, cut into at most S spans of at most P pages. All int32; page ids are per layer."""
 
@@ -65,8 +61,8 @@ class Matrix:
     values: jax.Array
     scales: jax.Array | None
     bias: jax.Array | None  # float32[layers * experts, shard.outputs]
-    spec: MatrixSpec = _static()
-    shard: Shard = _static()
+    spec: MatrixSpec = field(metadata={"static": True})
+    shard: Shard = field(metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass
@@ -75,7 +71,7 @@ class Norm:
     """A stack of RMS norms. For Gemma, store 1 + weight: it adds the one in float32 too."""
 
     weight: jax.Array  # float32[layers, width], replicated
-    epsilon: float = _static()
+    epsilon: float = field(metadata={"static": True})
 
 
 @dataclass(frozen=True)
@@ -97,7 +93,7 @@ class Pool:
     """Keys and values in their back end's layout. Axis 0 of every array is layer * pages + page."""
 
     arrays: dict[str, jax.Array]
-    shard: PoolShard = _static()
+    shard: PoolShard = field(metadata={"static": True})
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from jetstream_pt.errors import ConfigError
+from jetstream_pt.kernels.cpu import library
 
 # Inputs that share a scale when activations are rounded to int8. Language models have a few channels a
 # hundred times larger than the rest, and one scale per token would round the rest to nothing.
@@ -44,11 +45,18 @@ def quantize(weights: np.ndarray, quantization: Quantization) -> tuple[np.ndarra
     outputs, inputs = weights.shape
     values = np.empty((outputs, inputs), np.int8)
     scales = np.empty((outputs, quantization.blocks(inputs)), np.float32)
-    step = max(1, (1 << 18) // inputs)  # Keeps the float32 temporaries in cache.
-    with np.errstate(all="ignore"):
-        for start in range(0, outputs, step):
-            rows = slice(start, start + step)
-            values[rows], scales[rows] = quantize_rows(weights[rows], quantization)
+    native = library.best()
+    step = max(1, (1 << 20) // inputs)  # Bounds the temporaries.
+    for start in range(0, outputs, step):
+        rows = slice(start, start + step)
+        if native is None:
+            with np.errstate(all="ignore"):
+                values[rows], scales[rows] = quantize_rows(weights[rows], quantization)
+            continue
+        source = weights[rows]
+        source = source.view(np.uint16) if source.dtype == ml_dtypes.bfloat16 else source.astype(np.float32, copy=False)
+        arrays = [np.require(source, requirements="CA"), np.array(INT4_REACHES, np.float32)]
+        native.run("quantize", [values[rows], scales[rows]], arrays, [quantization.bits, quantization.block or 0])
     return values, scales
 
 

@@ -11,6 +11,8 @@ from jax.sharding import Mesh
 
 from jetstream_pt.config import EngineConfig
 from jetstream_pt.kernels.backend import AXIS, Backend, Target
+from jetstream_pt.kernels.cpu import library
+from jetstream_pt.kernels.cpu.backend import CpuBackend
 from jetstream_pt.kernels.reference import ReferenceBackend
 
 logger = logging.getLogger(__name__)
@@ -25,8 +27,24 @@ def pick_target(devices: Sequence[Any], config: EngineConfig) -> Target:
         logger.warning("Using the slow path, plain jax.numpy, as --kernels=reference asks")
     elif platform in ("tpu", "gpu"):
         backend = importlib.import_module(f"jetstream_pt.kernels.{platform}").create_backend(devices, config)
+    elif platform == "cpu":
+        backend = _cpu_backend(config)
     else:
         logger.warning("Using the slow path, plain jax.numpy: there are no tuned kernels for %s", platform)
     # CPUs compute in float32 anyway, so narrower activations would only add conversions.
     activation_dtype = np.dtype(np.float32) if platform == "cpu" else dtype
     return Target(Mesh(np.array(devices), (AXIS,)), backend, dtype, activation_dtype)
+
+
+def _cpu_backend(config: EngineConfig) -> Backend:
+    native = library.best()
+    if native is None:
+        logger.warning(
+            "Using the slow path, plain jax.numpy: the CPU kernels were not built. "
+            "Install a C++17 compiler, then install jetstream_pt again"
+        )
+        return ReferenceBackend()
+    threads = config.cpu_threads or library.usable_cores()
+    native.set_threads(threads)
+    logger.info("CPU kernels: %s, %d threads", native.instruction_set, threads)
+    return CpuBackend(native)

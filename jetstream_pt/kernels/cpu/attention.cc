@@ -1,0 +1,360 @@
+// Rotation, the KV write and paged attention.
+//
+// The pool is [pages][kv heads][tiles][2][kTile * depth], where depth is the head size padded to whole tiles. A
+// tile's keys are [depth][kTile] and its values [kTile][depth], so that neither product sums across lanes.
+//
+// A context is cut into segments at fixed positions. Each gets a softmax of its own, and they are folded together
+// in order. Nothing in that depends on the other queries, on the pages or on which thread took which segment.
+#include <vector>
+
+#include "simd.h"
+#include "threads.h"
+
+namespace jpt {
+namespace {
+
+constexpr Size kTile = 16;
+constexpr Size kSegment = 256;
+// Queries that share one pass over a segment. Their scores should fit the L1 cache beside a tile.
+constexpr Size kBundleRows = 24;
+constexpr int kSums = kRegisters * 3 / 4;  // Registers given to sums.
+constexpr int kMaxRows = 6;
+constexpr int kTileVectors = kTile / kLanes;
+
+// Queries of one span that read one KV head. Row i is token i / group, and that head's query i % group.
+struct Bundle {
+  Size span, kv_head, first_row, rows;
+  Size first_segment, segments;
+};
+
+template <class T>
+class Attention {
+ public:
+  explicit Attention(const Call& call)
+      : head_dim_(call.Integer(0, "the head size", 1, 4096)),
+        depth_(RoundUp(head_dim_, kTile)),
+        pages_(call.Integer(1, "the number of pages", 1, INT32_MAX)),
+        window_(call.Integer(2, "the window", 1, INT32_MAX)),
+        scale_(call.Number(3)),
+        cap_(call.Number(4)),
+        pool_(call.Output<T>(1, {kAny, kAny, kAny, 2, kTile * depth_})),
+        kv_heads_(InRange("the number of KV heads", pool_.shape[1], 1, INT32_MAX)),
+        page_tiles_(InRange("the tiles in a page", pool_.shape[2], 1, INT32_MAX)),
+        q_(call.Input<float>(0, {kAny, kAny})),
+        k_(call.Input<float>(1, {q_.shape[0], kv_heads_ * head_dim_})),
+        v_(call.Input<float>(2, {q_.shape[0], kv_heads_ * head_dim_})),
+        rotation_(call.Input<float>(3, {q_.shape[0], kAny})),
+        destinations_(call.Input<int32_t>(4, {q_.shape[0]})),
+        lengths_(call.Input<int32_t>(6, {kAny})),
+        starts_(call.Input<int32_t>(5, {lengths_.shape[0] + 1})),
+        table_(call.Input<int32_t>(7, {lengths_.shape[0], kAny})),
+        spans_(InRange("the number of spans", call.Input<int32_t>(8, {1})[0], 0, lengths_.shape[0])),
+        first_page_(call.Scalar(9, "the layer's first page", 0, pool_.shape[0] - pages_)),
+        group_(q_.shape[1] / k_.shape[1]),
+        out_(call.Output<float>(0, {q_.shape[0], q_.shape[1]})) {
+    if (!group_ || q_.shape[1] % k_.shape[1]) Fail("queries of width %d do not fit keys of %d", int(q_.shape[1]), int(k_.shape[1]));
+    InRange("the rotation's width", rotation_.shape[1], 0, head_dim_);
+    if (kQuantized) scales_ = call.Output<float>(2, {pool_.shape[0], kv_heads_, page_tiles_, 2, kTile}).data;
+  }
+
+  void Run() {
+    const std::vector<Bundle> bundles = CheckAndBundle();
+    ParallelFor(starts_[spans_], kTile, [&](Size begin, Size end) { Write(begin, end); });
+    Size pieces = 0;
+    for (const Bundle& bundle : bundles) pieces += bundle.segments;
+    // With few bundles, as when one stream decodes, the threads share out segments instead.
+    const Size count = bundles.size();
+    count < 4 * ThreadCount() && pieces > count ? RunBySegment(bundles) : RunByBundle(bundles);
+  }
+
+ private:
+  static constexpr bool kQuantized = std::is_same_v<T, int8_t>;
+
+  // A softmax over some keys, for one query: `depth` weighted sums, then the top score and the total weight.
+  Size PartSize() const { return depth_ + kTile; }
+  Size Position(const Bundle& b, Size row) const {
+    return lengths_[b.span] - starts_[b.span + 1] + (b.first_row + row) / group_;
+  }
+  Size Oldest(Size position) const { return std::max<Size>(0, position - window_ + 1); }
+  Size Offset(const Bundle& b, Size row) const {
+    row += b.first_row;
+    return row / group_ * q_.shape[1] + (b.kv_head * group_ + row % group_) * head_dim_;
+  }
+  Size TileIndex(Size page, Size kv_head, Size tile) const {
+    return ((first_page_ + page) * kv_heads_ + kv_head) * page_tiles_ + tile;
+  }
+  T* Keys(Size tile) const { return &pool_[2 * tile * kTile * depth_]; }
+  T* Values(Size tile) const { return Keys(tile) + kTile * depth_; }
+
+  std::vector<Bundle> CheckAndBundle() const {
+    const Size page_size = page_tiles_ * kTile;
+    std::vector<Bundle> bundles;
+    InRange("the first span's start", starts_[0], 0, 0);
+    for (Size span = 0; span < spans_; ++span) {
+      const Size start = starts_[span], end = InRange("a span's end", starts_[span + 1], start, q_.shape[0]);
+      if (start == end) continue;
+      const Size length = InRange("a span's context", lengths_[span], end - start, table_.shape[1] * page_size);
+      for (Size i = Oldest(length - (end - start)) / page_size; i < CeilDiv(length, page_size); ++i) {
+        InRange("a page", table_.Row(span)[i], 0, pages_ - 1);
+      }
+      for (Size i = start; i < end; ++i) InRange("a destination", destinations_[i], 0, pages_ * page_size - 1);
+      for (Size kv_head = 0; kv_head < kv_heads_; ++kv_head) {
+        for (Size row = start * group_; row < end * group_; row += kBundleRows) {
+          Bundle b{span, kv_head, row, std::min(kBundleRows, end * group_ - row), 0, 0};
+          b.first_segment = Oldest(Position(b, 0)) / kSegment;
+          b.segments = Position(b, b.rows - 1) / kSegment + 1 - b.first_segment;
+          bundles.push_back(b);
+        }
+      }
+    }
+    return bundles;
+  }
+
+  void Rotate(const float* x, Size token, float* out) const {
+    const Size half = rotation_.shape[1] / 2;
+    const float* table = rotation_.Row(token);
+    for (Size i = 0; i < half; i += kLanes) {
+      const Size n = half - i;
+      const Floats a = Load(x + i, n), b = Load(x + half + i, n), cos = Load(table + i, n), sin = Load(table + half + i, n);
+      Store(out + i, a * cos - b * sin, n);
+      Store(out + half + i, b * cos + a * sin, n);
+    }
+    std::copy(x + 2 * half, x + head_dim_, out + 2 * half);
+  }
+
+  // Stores one token's key (0) or value (1).
+  void Put(const float* x, Size tile, int which, Size slot) const {
+    T* to = which ? Values(tile) + slot * depth_ : Keys(tile) + slot;
+    const Size stride = which ? 1 : kTile, count = head_dim_;
+    if constexpr (kQuantized) {
+      const float largest = Magnitude(x, count), inverse = largest > 1e-30f ? 127 / largest : 0;
+      scales_[(2 * tile + which) * kTile + slot] = largest / 127;
+      for (Size i = 0; i < count; i += kLanes) {
+        const Ints steps = Round(Load(x + i, count - i) * inverse);
+        for (Size j = 0; j < std::min<Size>(kLanes, count - i); ++j) to[(i + j) * stride] = int8_t(steps[j]);
+      }
+    } else if constexpr (std::is_same_v<T, BFloat16>) {
+      for (Size i = 0; i < count; ++i) to[i * stride] = ToBFloat16(x[i]);
+    } else {
+      for (Size i = 0; i < count; ++i) to[i * stride] = x[i];
+    }
+  }
+
+  void Write(Size begin, Size end) const {
+    const Scratch<float> key(head_dim_);
+    for (Size token = begin; token < end; ++token) {
+      const Size tile = destinations_[token] / kTile, slot = destinations_[token] % kTile;
+      if (tile < page_tiles_) continue;  // Nobody reads page 0, and threads would race to write it.
+      for (Size head = 0; head < kv_heads_; ++head) {
+        const Size index = TileIndex(tile / page_tiles_, head, tile % page_tiles_);
+        Rotate(k_.Row(token) + head * head_dim_, token, key);
+        Put(key, index, 0, slot);
+        Put(v_.Row(token) + head * head_dim_, index, 1, slot);
+      }
+    }
+  }
+
+  // sums[r][v] += a[r * a_stride + i] * (vector v of b(i)), for i in [begin, end).
+  template <int R, int V, class B>
+  static JPT_INLINE void Accumulate(Floats (&sums)[R][V], const float* a, Size a_stride, Size begin, Size end, B b) {
+    // Whichever side is smaller stays in registers while the other streams past.
+    constexpr int kHeld = std::min(R, V), kStreamed = std::max(R, V);
+    for (Size i = begin; i < end; ++i) {
+      Floats held[kHeld];
+      JPT_UNROLL for (int j = 0; j < kHeld; ++j) held[j] = R < V ? Splat(a[j * a_stride + i]) : b(i, j);
+      JPT_UNROLL for (int k = 0; k < kStreamed; ++k) {
+        const Floats other = R < V ? b(i, k) : Splat(a[k * a_stride + i]);
+        JPT_UNROLL for (int j = 0; j < kHeld; ++j) {
+          Floats& sum = R < V ? sums[j][k] : sums[k][j];
+          sum = MulAdd(held[j], other, sum);
+        }
+      }
+    }
+  }
+
+  // Scores of R queries for keys [begin, end) of a segment, rounded out to whole tiles. Few rows take several
+  // tiles at once, to have enough independent sums.
+  template <int R>
+  __attribute__((noinline)) void Score(const float* queries, const Size* tiles, Size begin, Size end, float* scores) const {
+    constexpr int N = std::clamp(kSums / (R * kTileVectors), 1, 2), V = N * kTileVectors;
+    const Size last = (end - 1) / kTile;
+    for (Size tile = begin / kTile; tile <= last; tile += N) {
+      const T *keys[N], *ahead[N];
+      for (int n = 0; n < N; ++n) keys[n] = Keys(tiles[std::min(tile + n, last)]), ahead[n] = Keys(tiles[tile + n + 2]);
+      Floats sums[R][V] = {};
+      Accumulate(sums, queries, depth_, 0, head_dim_, [&](Size i, int v) {
+        if (v % kTileVectors == 0) {
+          Prefetch(ahead[v / kTileVectors] + i * kTile, 0);
+        }
+        return Load(keys[v / kTileVectors] + i * kTile + v % kTileVectors * kLanes);
+      });
+      JPT_UNROLL for (int v = 0; v < V; ++v) {
+        if (tile + v / kTileVectors > last) break;
+        Floats scale = Splat(scale_);
+        if (kQuantized) scale *= Load(scales_ + 2 * tiles[tile + v / kTileVectors] * kTile + v % kTileVectors * kLanes);
+        JPT_UNROLL for (int r = 0; r < R; ++r) Store(scores + r * kSegment + tile * kTile + v * kLanes, sums[r][v] * scale);
+      }
+    }
+  }
+
+  // Turns one query's scores for [begin, end) into weights: zero outside [first, last], the keys that it may see.
+  void Soften(float* scores, const Size* tiles, Size begin, Size end, Size first, Size last, float* part) const {
+    const int32_t low = std::clamp<Size>(first, 0, kSegment), high = std::clamp<Size>(last, -1, kSegment);
+    const auto visible = [&](Size i) { return (Iota() + int32_t(i) >= low) & (Iota() + int32_t(i) <= high); };
+    begin -= begin % kLanes;
+    Floats tops = Splat(std::numeric_limits<float>::lowest()), totals{};
+    for (Size i = begin; i < end; i += kLanes) {
+      Floats score = cap_ ? SoftCap(Load(scores + i), cap_) : Load(scores + i);
+      if (i < low || i + kLanes > high + 1) score = visible(i) ? score : Splat(-kInfinity);
+      Store(scores + i, score);
+      tops = Max(tops, score);
+    }
+    const float top = MaxOf(tops);
+    for (Size i = begin; i < end; i += kLanes) {
+      Floats weight = Exp(Load(scores + i) - top);
+      totals += weight;
+      if (kQuantized) weight = visible(i) ? weight * Load(scales_ + (2 * tiles[i / kTile] + 1) * kTile + i % kTile) : Floats{};
+      Store(scores + i, weight);
+    }
+    part[depth_] = top, part[depth_ + 1] = SumOf(totals);
+  }
+
+  // Weighted sums of the values [begin, end) for R queries, V vectors at a time from feature `from`.
+  template <int R, int V>
+  __attribute__((noinline)) void Mix(const float* weights, const Size* tiles, Size begin, Size end, Size from, float* parts) const {
+    const Size depth = depth_;
+    for (; from + V * kLanes <= depth; from += V * kLanes) {
+      Floats sums[R][V] = {};
+      for (Size tile = begin / kTile, at = tile * kTile; at < end; ++tile, at += kTile) {
+        const T *values = Values(tiles[tile]) + from, *ahead = Values(tiles[tile + 2]) + from;
+        Accumulate(sums, weights + at, kSegment, std::max<Size>(begin - at, 0), std::min(end - at, kTile), [&](Size i, int v) {
+          if (v * kLanes * sizeof(T) % 64 == 0) Prefetch(ahead + i * depth + v * kLanes, 0);
+          return Load(values + i * depth + v * kLanes);
+        });
+      }
+      JPT_UNROLL for (int r = 0; r < R; ++r) {
+        JPT_UNROLL for (int v = 0; v < V; ++v) Store(parts + r * PartSize() + from + v * kLanes, sums[r][v]);
+      }
+    }
+    if constexpr (V > 1) {
+      if (from < depth) Mix<R, V / 2>(weights, tiles, begin, end, from, parts);
+    }
+  }
+
+  // One part for each of the bundle's rows.
+  void Segment(const Bundle& b, const float* queries, Size segment, float* parts) const {
+    const Size base = segment * kSegment, oldest = Oldest(Position(b, 0)), newest = Position(b, b.rows - 1);
+    // With a few past the end, for prefetching. Those outside the context repeat its edge.
+    Size tiles[kSegment / kTile + 4];
+    for (Size i = 0; i < kSegment / kTile + 4; ++i) {
+      const uint32_t tile = std::clamp(base + i * kTile, oldest, newest) / kTile, per_page = page_tiles_;
+      tiles[i] = TileIndex(table_.Row(b.span)[tile / per_page], b.kv_head, tile % per_page);
+    }
+    alignas(64) float scores[kMaxRows * kSegment];
+    const Size step = CeilDiv(b.rows, CeilDiv(b.rows, kMaxRows));
+    for (Size row = 0; row < b.rows; row += step) {
+      const Size rows = std::min(step, b.rows - row);
+      const Size begin = std::max<Size>(Oldest(Position(b, row)) - base, 0);
+      const Size end = std::min(Position(b, row + rows - 1) + 1 - base, kSegment);
+      float* part = parts + row * PartSize();
+      if (begin >= end) {
+        std::fill_n(part, rows * PartSize(), 0.0f);
+        continue;
+      }
+      WithConstant<kMaxRows>(rows, [&](auto constant) {
+        constexpr int R = decltype(constant)::value, V = kSums / R >= 8 ? 8 : kSums / R >= 4 ? 4 : 2;
+        Score<R>(queries + row * depth_, tiles, begin, end, scores);
+        for (Size r = 0; r < R; ++r) {
+          const Size position = Position(b, row + r);
+          Soften(scores + r * kSegment, tiles, begin, end, Oldest(position) - base, position - base, part + r * PartSize());
+        }
+        Mix<R, V>(scores, tiles, begin, end, 0, part);
+      });
+    }
+  }
+
+  // Merges each row's part into its state, which starts as zeros. A part of no keys changes nothing.
+  void Fold(const float* parts, Size rows, float* states) const {
+    for (Size row = 0; row < rows; ++row, parts += PartSize(), states += PartSize()) {
+      if (parts[depth_ + 1] == 0) continue;
+      if (states[depth_ + 1] == 0) {
+        std::copy_n(parts, depth_ + 2, states);
+        continue;
+      }
+      const float top = std::max(states[depth_], parts[depth_]);
+      const Floats keep = Exp(Splat(states[depth_] - top)), add = Exp(Splat(parts[depth_] - top));
+      for (Size i = 0; i < depth_; i += kLanes) Store(states + i, MulAdd(Load(parts + i), add, Load(states + i) * keep));
+      states[depth_] = top, states[depth_ + 1] = parts[depth_ + 1] * add[0] + states[depth_ + 1] * keep[0];
+    }
+  }
+
+  void LoadQueries(const Bundle& b, float* queries) const {
+    for (Size row = 0; row < b.rows; ++row) Rotate(&q_[Offset(b, row)], (b.first_row + row) / group_, queries + row * depth_);
+  }
+
+  // Folds parts(0), parts(1), ... for the bundle's segments, and writes its results.
+  template <class Parts>
+  void Finish(const Bundle& b, float* states, const Parts& parts) const {
+    std::fill_n(states, b.rows * PartSize(), 0.0f);
+    for (Size i = 0; i < b.segments; ++i) Fold(parts(i), b.rows, states);
+    for (Size row = 0; row < b.rows; ++row, states += PartSize()) {
+      float* out = &out_[Offset(b, row)];
+      const float inverse = 1 / states[depth_ + 1];
+      for (Size i = 0; i < head_dim_; i += kLanes) Store(out + i, Load(states + i) * inverse, head_dim_ - i);
+    }
+  }
+
+  void RunByBundle(const std::vector<Bundle>& bundles) const {
+    ParallelFor(bundles.size(), 1, [&](Size begin, Size end) {
+      const Size size = kBundleRows * PartSize();
+      const Scratch<float> memory(3 * size);
+      float *queries = memory, *parts = memory + size, *states = memory + 2 * size;
+      for (const Bundle* b = &bundles[begin]; b != bundles.data() + end; ++b) {
+        LoadQueries(*b, queries);
+        Finish(*b, states, [&](Size i) { return Segment(*b, queries, b->first_segment + i, parts), parts; });
+      }
+    });
+  }
+
+  void RunBySegment(const std::vector<Bundle>& bundles) const {
+    std::vector<Size> firsts{0};
+    Size size = 0;
+    for (const Bundle& b : bundles) firsts.push_back(firsts.back() + b.segments), size = std::max(size, b.rows * PartSize());
+    const Scratch<float> parts(firsts.back() * size);
+    ParallelFor(firsts.back(), 1, [&](Size begin, Size end) {
+      const Scratch<float> queries(size);
+      for (Size piece = begin; piece < end; ++piece) {
+        const Size i = std::upper_bound(firsts.begin(), firsts.end(), piece) - firsts.begin() - 1;
+        LoadQueries(bundles[i], queries);
+        Segment(bundles[i], queries, bundles[i].first_segment + piece - firsts[i], parts + piece * size);
+      }
+    });
+    ParallelFor(bundles.size(), 4, [&](Size begin, Size end) {
+      const Scratch<float> states(size);
+      for (Size i = begin; i < end; ++i) Finish(bundles[i], states, [&](Size j) { return parts + (firsts[i] + j) * size; });
+    });
+  }
+
+  const Size head_dim_, depth_, pages_, window_;
+  const float scale_, cap_;
+  const Array<T> pool_;
+  const Size kv_heads_, page_tiles_;
+  const Array<const float> q_, k_, v_, rotation_;
+  const Array<const int32_t> destinations_, lengths_, starts_, table_;
+  const Size spans_, first_page_, group_;
+  const Array<float> out_;
+  float* scales_ = nullptr;  // [pages][kv heads][tiles][2][kTile], for an int8 pool.
+};
+
+// q, k, v, rotation, destinations, starts, lengths, page table, spans, first page, pool, its scales if int8
+// -> the result, then the pool and its scales in place. Numbers: head size, pages, window, scale, soft cap or 0.
+JPT_KERNEL(attention) {
+  switch (call.InputType(10)) {
+    case Type::kInt8: return Attention<int8_t>(call).Run();
+    case Type::kBFloat16: return Attention<BFloat16>(call).Run();
+    default: return Attention<float>(call).Run();
+  }
+}
+
+}  // namespace
+}  // namespace jpt

@@ -1,0 +1,177 @@
+"""Lays out weights and the pool for the C++ kernels, and calls them."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jetstream_pt.errors import ConfigError
+from jetstream_pt.kernels.cpu.library import Library
+from jetstream_pt.kernels.operands import Activation, Buffer, Matrix, Norm, Pool, PoolShard, Scoring, Shard, Spans
+
+_CHUNK = 32  # kChunk in matmul.h
+_TILE = 16  # kTile in attention.cc
+_NO_WINDOW = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class CpuBackend:
+    """Activations are float32. matmul.h describes the layout of weights, and attention.cc that of the pool."""
+
+    library: Library
+    name: str = "cpu"
+
+    @functools.cached_property
+    def _panel(self) -> int:
+        width = np.zeros((), np.int32)
+        self.library.run("panel_width", [width], [])
+        return int(width)
+
+    def default_page_size(self, max_length: int, slots: int) -> int:
+        return _TILE
+
+    def pool_buffers(self, shard: PoolShard) -> dict[str, Buffer]:
+        if shard.page_size % _TILE:
+            raise ConfigError(
+                f"--paged_attention_page_size must be a multiple of {_TILE} on CPU, not {shard.page_size}"
+            )
+        tiles = (shard.layers * shard.pages, shard.kv_heads, shard.page_size // _TILE, 2)
+        dtype = np.int8 if shard.quantized else _carrier(shard.dtype)
+        buffers = {"kv": Buffer((*tiles, _TILE * (shard.head_dim + -shard.head_dim % _TILE)), dtype, head_axis=1)}
+        return buffers | ({"scales": Buffer((*tiles, _TILE), np.float32, head_axis=1)} if shard.quantized else {})
+
+    def matrix_buffers(self, shard: Shard) -> tuple[Buffer, Buffer | None]:
+        panels, quantization = -(-shard.outputs // self._panel), shard.quantization
+        values = Buffer((panels, -(-shard.inputs // _CHUNK) * _bits(shard), self._panel), np.uint32)
+        if quantization is None:
+            return values, None
+        scale_dtype = _carrier(shard.dtype) if quantization.block else np.float32
+        return values, Buffer((panels, quantization.blocks(shard.inputs), self._panel), scale_dtype)
+
+    def pack(self, shard: Shard, values: np.ndarray, scales: np.ndarray | None, out: Sequence[np.ndarray]) -> None:
+        step = 512  # Outputs at a time: whole panels, and small temporaries.
+        for start in range(0, shard.outputs, step):
+            rows = values[start : start + step].astype(np.int8 if shard.quantization else shard.dtype, copy=False)
+            words = _padded(rows, self._panel, _CHUNK).view(np.uint32)
+            if _bits(shard) == 4:
+                nibbles = (words & 0x0F0F0F0F) ^ 0x08080808
+                words = nibbles[:, ::2] | nibbles[:, 1::2] << 4
+            out[0][start // self._panel : (start + step) // self._panel] = self._panels(words)
+        if scales is not None:
+            stored = out[1] if out[1].dtype == np.float32 else out[1].view(shard.dtype)
+            stored[...] = self._panels(_padded(scales, self._panel, 1))
+
+    def _panels(self, rows: np.ndarray) -> np.ndarray:
+        return rows.reshape(-1, self._panel, rows.shape[1]).swapaxes(1, 2)
+
+    def embed(self, ids: jax.Array, table: Matrix, dtype: DTypeLike) -> jax.Array:
+        arrays, numbers = _arguments([table])
+        return self.library.call("embed", [_floats(len(ids), table.shard.inputs)], [ids, *arrays], numbers)[0]
+
+    def rms_norm(self, x: jax.Array, norm: Norm, layer: jax.Array, live: jax.Array) -> jax.Array:
+        return self.library.call("rms_norm", [_floats(*x.shape)], [x, norm.weight, layer, live], [norm.epsilon])[0]
+
+    def linear(
+        self, x: jax.Array, matrices: Sequence[Matrix], layer: jax.Array, live: jax.Array, dtype: DTypeLike
+    ) -> Sequence[jax.Array]:
+        arrays, numbers = _arguments(matrices)
+        results = [_floats(len(x), matrix.shard.outputs) for matrix in matrices]
+        return self.library.call("linear", results, [x, layer, live, *arrays], numbers)
+
+    def gate(self, gate: jax.Array, up: jax.Array, activation: Activation, live: jax.Array) -> jax.Array:
+        return self.library.call("gate", [_floats(*up.shape)], [gate, up, live], [_is_gelu(activation)], {0: 0})[0]
+
+    def soft_cap(self, x: jax.Array, cap: float, live: jax.Array) -> jax.Array:
+        return self.library.call("soft_cap", [_floats(*x.shape)], [x, live], [cap], {0: 0})[0]
+
+    def rotation(self, positions: jax.Array, frequencies: jax.Array, scale: float) -> jax.Array:
+        table = _floats(len(positions), 2 * len(frequencies))
+        return self.library.call("rotation", [table], [positions, frequencies], [scale])[0]
+
+    def attention(
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        pool: Pool,
+        first_page: jax.Array,
+        spans: Spans,
+        scoring: Scoring,
+        rotation: jax.Array | None,
+    ) -> tuple[jax.Array, Pool]:
+        names = sorted(pool.arrays)
+        arrays = [pool.arrays[name] for name in names]
+        rotation = jnp.zeros((len(q), 0), jnp.float32) if rotation is None else rotation
+        layout = [spans.destinations, spans.starts, spans.lengths, spans.page_table, spans.num_spans, first_page]
+        inputs = [q, k, v, rotation, *layout]
+        window = min(scoring.window or _NO_WINDOW, _NO_WINDOW)
+        out, *updated = self.library.call(
+            "attention",
+            [_floats(*q.shape), *(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays)],
+            [*inputs, *arrays],
+            [pool.shard.head_dim, pool.shard.pages, window, scoring.scale, scoring.soft_cap or 0],
+            {len(inputs) + index: 1 + index for index in range(len(arrays))},
+        )
+        return out, dataclasses.replace(pool, arrays=dict(zip(names, updated, strict=True)))
+
+    def route(self, logits: jax.Array, top_k: int, normalize: bool, live: jax.Array) -> tuple[jax.Array, jax.Array]:
+        results = [jax.ShapeDtypeStruct((len(logits), top_k), np.int32), _floats(len(logits), top_k)]
+        choices, weights = self.library.call("route", results, [logits, live], [normalize])
+        return choices, weights
+
+    def experts(
+        self,
+        x: jax.Array,
+        choices: jax.Array,
+        weights: jax.Array,
+        matrices: Sequence[Matrix],
+        layer: jax.Array,
+        live: jax.Array,
+        activation: Activation,
+    ) -> jax.Array:
+        arrays, numbers = _arguments(matrices)
+        numbers = [matrices[0].spec.experts, _is_gelu(activation), *numbers]
+        return self.library.call("experts", [_floats(*x.shape)], [x, choices, weights, layer, live, *arrays], numbers)[
+            0
+        ]
+
+
+def _arguments(matrices: Sequence[Matrix]) -> tuple[list[Any], list[float]]:
+    """What the constructor of Weights reads."""
+    absent = np.zeros((0, 0), np.float32)
+    arrays: list[Any] = []
+    numbers: list[float] = []
+    for matrix in matrices:
+        quantization = matrix.shard.quantization
+        arrays += [absent if array is None else array for array in (matrix.values, matrix.scales, matrix.bias)]
+        numbers += [matrix.shard.outputs, _bits(matrix.shard)]
+        numbers += [quantization.block or 0, quantization.activations] if quantization else [0, 0]
+    return arrays, numbers
+
+
+def _bits(shard: Shard) -> int:
+    return shard.quantization.bits if shard.quantization else 8 * shard.dtype.itemsize
+
+
+def _carrier(dtype: np.dtype) -> type:
+    return np.float32 if dtype == np.float32 else np.uint16
+
+
+def _floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, np.float32)
+
+
+def _is_gelu(activation: Activation) -> bool:
+    return {"silu": False, "gelu_tanh": True}[activation]
+
+
+def _padded(array: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    """Contiguous, with zeros up to multiples of `rows` and `columns`."""
+    extra = ((0, -array.shape[0] % rows), (0, -array.shape[1] % columns))
+    return np.ascontiguousarray(np.pad(array, extra) if extra[0][1] or extra[1][1] else array)

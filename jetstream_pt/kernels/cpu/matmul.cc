@@ -1,0 +1,264 @@
+// One register tile for every weight format. An output is always summed input by input within a group, then group
+// by group, so its bits do not depend on the rows beside it or on the thread that computes it.
+#include "matmul.h"
+
+#include <numeric>
+
+#include "threads.h"
+
+namespace jpt {
+namespace {
+
+// With two vectors a row, this leaves just the registers for the weights, one activation and one product.
+constexpr int kTileRows = kRegisters == 16 ? 6 : kPanelVectors == 2 ? 8 : 5;
+// The longest run of inputs with one activation scale. 512 would still fit int32; this keeps outliers local.
+constexpr Size kMaxGroup = 128;
+// Activations that are multiplied by one panel after another should stay in the L2 cache.
+constexpr Size kBlockBytes = 192 << 10;
+constexpr Size kPrefetchBytes = 2048;
+
+using Shorts = Vector<int16_t, 2 * kLanes>;
+using UnsignedShorts = Vector<uint16_t, 2 * kLanes>;
+
+// A scheme turns a word of weights into kSteps operands (Expand), each multiplied by one word of activations (Dot).
+// Its integer operands exceed the true weights by kOffset.
+struct Float32 {
+  using Activation = float;
+  using Sum = Floats;
+  static constexpr int kSteps = 1, kOffset = 0;
+  static JPT_INLINE Words Expand(Words w, int) { return w; }
+  static JPT_INLINE Sum Dot(Sum sum, Words w, Words x) { return MulAdd(Floats(w), Floats(x), sum); }
+};
+
+struct Half : Float32 {
+  static constexpr int kSteps = 2;
+  static JPT_INLINE Words Expand(Words w, int step) { return step ? w & 0xFFFF0000 : w << 16; }
+};
+
+// 16-bit activations are finer than bfloat16, and multiply at twice the rate of float32.
+struct Int8By16 {
+  using Activation = int16_t;
+  using Sum = Ints;
+  static constexpr int kSteps = 2, kOffset = 0;
+  static JPT_INLINE Words Expand(Words w, int step) { return Words(Shorts(UnsignedShorts(w) << (step ? 0 : 8)) >> 8); }
+  static JPT_INLINE Sum Dot(Sum sum, Words w, Words x) { return DotPairs(sum, w, x); }
+};
+
+struct Int4By16 : Int8By16 {
+  static constexpr int kSteps = 4, kOffset = 8;
+  static JPT_INLINE Words Expand(Words w, int step) {
+    return Words(UnsignedShorts(w) >> (step % 2 * 8 + step / 2 * 4) & 15);
+  }
+};
+
+struct Int8By8 {
+  using Activation = int8_t;
+  using Sum = Ints;
+  static constexpr int kSteps = 1, kOffset = kQuads == Quads::kUnsigned ? 128 : 0;
+  static JPT_INLINE Words Expand(Words w, int) { return kOffset ? w ^ 0x80808080 : w; }
+  static JPT_INLINE Sum Dot(Sum sum, Words w, Words x) { return DotQuads(sum, w, x); }
+};
+
+struct Int4By8 : Int8By8 {
+  static constexpr int kSteps = 2, kOffset = 8;
+  static JPT_INLINE Words Expand(Words w, int step) { return w >> (4 * step) & 0x0F0F0F0F; }
+};
+
+template <class Scheme>
+constexpr bool kQuantized = std::is_same_v<typename Scheme::Sum, Ints>;
+
+// What turns a row's integer sum over a group into a real one: (sum + correction) * scale.
+struct Group {
+  float scale;
+  int32_t correction;
+};
+
+// How the inputs of a product are cut up.
+struct Cuts {
+  Cuts(const Weights& w)
+      : chunks(CeilDiv(w.inputs, kChunk)),
+        chunks_per_group(w.format.int8_activations ? 1 : std::gcd(w.format.block, kMaxGroup) / kChunk),
+        groups(CeilDiv(chunks, chunks_per_group)),
+        groups_per_block(w.format.block ? w.format.block / kChunk / chunks_per_group : groups) {}
+  Size chunks, chunks_per_group, groups, groups_per_block;
+};
+
+// Writes one row of a tile of `rows` rows. A tile is [chunks][rows][kChunk], with Groups of [groups][rows].
+template <class Scheme, class T = typename Scheme::Activation>
+void PrepareRow(const float* x, const Weights& w, const Cuts& cuts, Size rows, T* out, Group* groups) {
+  const float top = w.format.int8_activations ? 127 : 32767;
+  const Size inputs = w.inputs, group_size = cuts.chunks_per_group * kChunk;
+  for (Size start = 0; start < inputs; start += group_size, groups += rows) {
+    const Size end = std::min(inputs, start + group_size);
+    const float largest = kQuantized<Scheme> ? Magnitude(x + start, end - start) : 0;
+    const float inverse = largest > 1e-30f ? top / largest : 0;
+    Words total{};
+    for (Size chunk = start; chunk < end; chunk += kChunk, out += rows * kChunk) {
+      JPT_UNROLL for (int i = 0; i < kChunk; i += kLanes) {
+        const Floats values = chunk + i < end ? Load(x + chunk + i, end - chunk - i) : Floats{};
+        if constexpr (kQuantized<Scheme>) {
+          const Ints steps = Round(values * inverse);
+          total += Words(steps);
+          const auto shorts = __builtin_convertvector(steps, Vector<int16_t>);
+          if constexpr (sizeof(T) == 2) {
+            // Expand yields a word's inputs 0 and 2, then 1 and 3, so swap the middle two of every four.
+            const auto fours = Vector<uint64_t, kLanes / 4>(shorts);
+            const auto difference = (fours ^ fours >> 16) & 0xFFFF0000;
+            Store(out + i, fours ^ difference ^ difference << 16);
+          } else {
+            Store(out + i, __builtin_convertvector(shorts, Vector<int8_t>));
+          }
+        } else {
+          Store(out + i, values);
+        }
+      }
+    }
+    *groups = {largest / top, Scheme::kOffset ? int32_t(SumOf(total) * -Scheme::kOffset) : 0};
+  }
+}
+
+// R rows times one panel.
+template <class Scheme, int R>
+__attribute__((noinline)) void Tile(const typename Scheme::Activation* x, const Group* groups, const Cuts& cuts,
+                                    const Weights& w, Size matrix, Size panel, float* out) {
+  using Sum = typename Scheme::Sum;
+  constexpr int V = kPanelVectors, kPerWord = 4 / sizeof(*x), kWords = kChunk / kPerWord / Scheme::kSteps;
+  constexpr bool kNarrow = sizeof(*x) == 1 && kQuads == Quads::kNarrow;
+  const Size index = matrix * w.panels + panel;
+  const uint32_t* values = w.values + index * w.words * kPanel;
+  Size next_scale = index * w.blocks * kPanel, groups_left = 0;
+  Floats totals[R][V] = {}, scales[V] = {};
+
+  for (Size chunks_left = cuts.chunks; chunks_left > 0; groups += R) {
+    Sum sums[R][V] = {};
+    Size chunks = sizeof(*x) == 1 ? 1 : std::min(chunks_left, cuts.chunks_per_group);
+    chunks_left -= chunks;
+    do {
+      JPT_UNROLL for (int word = 0; word < kWords; ++word, values += kPanel) {
+        JPT_UNROLL for (Size line = 0; line < kPanel * 4; line += 64) Prefetch(values, kPrefetchBytes + line);
+        JPT_UNROLL for (int step = 0; step < Scheme::kSteps; ++step) {
+          if (R * V + 2 * V + 2 > kRegisters) asm volatile("" : "+r"(values));  // Reload: there is no room to keep them.
+          Words operands[V];
+          JPT_UNROLL for (int v = 0; v < V; ++v) operands[v] = Scheme::Expand(LoadAs<Words>(values + v * kLanes), step);
+          JPT_UNROLL for (int r = 0; r < R; ++r) {
+            const Words inputs = Words{} + LoadAs<uint32_t>(x + r * kChunk + (word * Scheme::kSteps + step) * kPerWord);
+            JPT_UNROLL for (int v = 0; v < V; ++v) {
+              sums[r][v] = Scheme::Dot(sums[r][v], operands[v], inputs);
+              Pin(sums[r][v]);
+            }
+          }
+        }
+      }
+      x += R * kChunk;
+    } while (--chunks);
+
+    if (kQuantized<Scheme> && groups_left-- == 0) {
+      JPT_UNROLL for (int v = 0; v < V; ++v, next_scale += kLanes) {
+        scales[v] = w.scales ? Load(w.scales + next_scale) : Load(w.short_scales + next_scale);
+      }
+      groups_left = cuts.groups_per_block - 1;
+    }
+    JPT_UNROLL for (int r = 0; r < R; ++r) {
+      JPT_UNROLL for (int v = 0; v < V; ++v) {
+        if constexpr (kQuantized<Scheme>) {
+          Ints sum = kNarrow ? DotPairs(Ints{}, Words(sums[r][v]), Words{} + 0x00010001) : sums[r][v];
+          if (Scheme::kOffset) sum += groups[r].correction;
+          totals[r][v] = MulAdd(ToFloats(sum), scales[v] * groups[r].scale, totals[r][v]);
+        } else {
+          totals[r][v] += sums[r][v];
+        }
+      }
+    }
+  }
+
+  for (Size v = 0, column = panel * kPanel; v < V && column < w.outputs; ++v, column += kLanes) {
+    const Size count = w.outputs - column;
+    const Floats bias = w.bias ? Load(w.bias + matrix * w.outputs + column, count) : Floats{};
+    for (int r = 0; r < R; ++r) Store(out + r * w.outputs + column, totals[r][v] + bias, count);
+  }
+}
+
+// Cuts `rows` into as few parts of at most `most` as possible, all nearly equal.
+void CutEvenly(Rows rows, Size most, std::vector<Rows>& parts) {
+  for (Size left = CeilDiv(rows.count, most); left > 0; --left) {
+    const Size count = CeilDiv(rows.count, left);
+    parts.push_back({rows.first, count, rows.matrix});
+    rows.first += count, rows.count -= count;
+  }
+}
+
+template <class Scheme>
+void MultiplyAs(const float* x, const Size* sources, const std::vector<Rows>& runs, const Product* products,
+                Size num_products) {
+  using T = typename Scheme::Activation;
+  const Weights& first = *products[0].weights;
+  const Cuts cuts(first);
+  const Size width = cuts.chunks * kChunk, rows = runs.back().first + runs.back().count;
+
+  // A block is a range of tiles. Below 8 tiles, fetching the weights again costs more than missing the cache.
+  std::vector<Rows> tiles, blocks;
+  for (const Rows& run : runs) {
+    const Size before = tiles.size();
+    CutEvenly(run, kTileRows, tiles);
+    const Size most = std::max<Size>(8, kBlockBytes / (kTileRows * width * sizeof(T)));
+    CutEvenly({before, Size(tiles.size()) - before, run.matrix}, most, blocks);
+  }
+
+  const Scratch<T> prepared(rows * width);
+  const Scratch<Group> groups(rows * cuts.groups);
+  ParallelFor(tiles.size(), 1, [&](Size begin, Size end) {
+    for (const Rows* tile = &tiles[begin]; tile != tiles.data() + end; ++tile) {
+      for (Size r = 0, row = tile->first; r < tile->count; ++r, ++row) {
+        PrepareRow<Scheme>(x + (sources ? sources[row] : row) * first.inputs, first, cuts, tile->count,
+                           prepared + tile->first * width + r * kChunk, groups + tile->first * cuts.groups + r);
+      }
+    }
+  });
+
+  Size panels = 0;
+  for (Size i = 0; i < num_products; ++i) panels += products[i].weights->panels;
+  const Size grain = (16 << 10) / (rows * width * kPanel);  // Less is not worth another thread's time.
+  ParallelFor(blocks.size() * panels, grain, [&](Size begin, Size end) {
+    for (Size task = begin; task < end; ++task) {
+      const Rows& block = blocks[task / panels];
+      const Product* product = products;
+      Size panel = task % panels;
+      while (panel >= product->weights->panels) panel -= product++->weights->panels;
+      const Weights& w = *product->weights;
+      for (Size i = block.first; i < block.first + block.count; ++i) {
+        const Size row = tiles[i].first;
+        WithConstant<kTileRows>(tiles[i].count, [&](auto r) {
+          Tile<Scheme, decltype(r)::value>(prepared + row * width, groups + row * cuts.groups, cuts, w, block.matrix,
+                                           panel, product->out + row * w.outputs);
+        });
+      }
+    }
+  });
+}
+
+auto Choose(const Format& format) {
+  if (format.bits == 32) return MultiplyAs<Float32>;
+  if (format.bits == 16) return MultiplyAs<Half>;
+  // Without a byte dot product that cannot overflow, int8 activations travel as int16, at no extra cost.
+  if constexpr (kQuads == Quads::kSigned || kQuads == Quads::kUnsigned) {
+    if (format.int8_activations && format.bits == 8) return MultiplyAs<Int8By8>;
+  }
+  if constexpr (kQuads != Quads::kNone) {
+    if (format.int8_activations && format.bits == 4) return MultiplyAs<Int4By8>;
+  }
+  return format.bits == 8 ? MultiplyAs<Int8By16> : MultiplyAs<Int4By16>;
+}
+
+}  // namespace
+
+void Multiply(const float* x, const Size* sources, const std::vector<Rows>& runs, const std::vector<Product>& products) {
+  if (runs.empty()) return;
+  // Neighbours of one format share their prepared activations and a parallel loop.
+  for (size_t begin = 0, end = 0; begin < products.size(); begin = end) {
+    const Format& format = products[begin].weights->format;
+    while (end < products.size() && products[end].weights->format == format) ++end;
+    Choose(format)(x, sources, runs, &products[begin], end - begin);
+  }
+}
+
+}  // namespace jpt

@@ -1,0 +1,266 @@
+// Vectors as wide as the instruction set being compiled for. Every intrinsic in the package is in this file.
+//
+// Sources are built with -ffp-contract=off, so a multiply and an add fuse only where MulAdd says so, and an
+// element gets the same bits in any lane of any loop.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+
+#include "call.h"
+
+// A test build defines these itself, and supplies the intrinsics in software.
+#if !defined(JPT_AVX512)
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+#if defined(__AVX512BW__)
+#define JPT_AVX512 1
+#endif
+#if defined(__AVX512VNNI__)
+#define JPT_VNNI 1
+#endif
+#endif
+
+#define JPT_INLINE inline __attribute__((always_inline))
+#define JPT_UNROLL _Pragma("GCC unroll 32")
+
+namespace jpt {
+
+#if JPT_AVX512
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+template <class T, int N>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(N * sizeof(T))));
+};
+template <class T, int N = kLanes>
+using Vector = typename VectorOf<T, N>::type;
+
+using Floats = Vector<float>;
+using Ints = Vector<int32_t>;
+using Words = Vector<uint32_t>;
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+template <class To>
+JPT_INLINE To LoadAs(const void* from) {
+  To value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+template <class V>
+JPT_INLINE void Store(void* to, V value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+JPT_INLINE Floats Splat(float x) { return x - Floats{}; }
+JPT_INLINE Floats ToFloats(Ints x) { return __builtin_convertvector(x, Floats); }
+JPT_INLINE Ints Iota() {
+  Ints lanes{};
+  JPT_UNROLL for (int i = 0; i < kLanes; ++i) lanes[i] = i;
+  return lanes;
+}
+
+JPT_INLINE float ToFloat(float x) { return x; }
+JPT_INLINE float ToFloat(BFloat16 x) {
+  const uint32_t bits = uint32_t(x) << 16;
+  return LoadAs<float>(&bits);
+}
+JPT_INLINE BFloat16 ToBFloat16(float x) {
+  const uint32_t bits = LoadAs<uint32_t>(&x);
+  return BFloat16(x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+}
+
+// kLanes elements, widened to float.
+JPT_INLINE Floats Load(const float* from) { return LoadAs<Floats>(from); }
+JPT_INLINE Floats Load(const BFloat16* from) {
+#if JPT_AVX512
+  return Floats(Words(_mm512_cvtepu16_epi32(LoadAs<__m256i>(from))) << 16);
+#elif defined(__AVX2__)
+  // One shuffle, where widening and shifting would be two operations.
+  const Words order = {0x01008080, 0x03028080, 0x05048080, 0x07068080, 0x09088080, 0x0B0A8080, 0x0D0C8080, 0x0F0E8080};
+  return Floats(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(LoadAs<__m128i>(from)), __m256i(order)));
+#elif defined(__aarch64__)
+  return Floats(vshll_n_u16(LoadAs<uint16x4_t>(from), 16));
+#else
+  return Floats(__builtin_convertvector(LoadAs<Vector<uint16_t>>(from), Words) << 16);
+#endif
+}
+JPT_INLINE Floats Load(const int8_t* from) {
+#if JPT_AVX512
+  return ToFloats(Ints(_mm512_cvtepi8_epi32(LoadAs<__m128i>(from))));
+#elif defined(__AVX2__)
+  return ToFloats(Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)))));
+#else
+  return ToFloats(Ints(Words(Words{} + LoadAs<uint32_t>(from)) << Words{24, 16, 8, 0}) >> 24);
+#endif
+}
+
+// The same for the end of an array: only `count` elements are touched if that is fewer than kLanes.
+template <class T>
+JPT_INLINE Floats Load(const T* from, Size count, T fill = T{}) {
+  if (__builtin_expect(count >= kLanes, 1)) return Load(from);
+  T padded[kLanes];
+  for (int i = 0; i < kLanes; ++i) padded[i] = i < count ? from[i] : fill;
+  return Load(padded);
+}
+JPT_INLINE void Store(float* to, Floats value, Size count) {
+  if (__builtin_expect(count >= kLanes, 1)) return Store(to, value);
+  float lanes[kLanes];
+  Store(lanes, value);
+  for (int i = 0; i < count; ++i) to[i] = lanes[i];
+}
+
+// a * b + c, fused where the processor can.
+JPT_INLINE Floats MulAdd(Floats a, Floats b, Floats c) {
+#if JPT_AVX512
+  return Floats(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(c)));
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+// Both give `b` if either is NaN.
+template <class V>
+JPT_INLINE V Max(V a, V b) {
+  return a > b ? a : b;
+}
+template <class V>
+JPT_INLINE V Min(V a, V b) {
+  return a < b ? a : b;
+}
+
+// Combines the lanes by halves, in a fixed order.
+template <class T, int N, class Op>
+JPT_INLINE T Reduce(Vector<T, N> x, Op op) {
+  if constexpr (N == 2) {
+    return op(T(x[0]), T(x[1]));
+  } else {
+    Vector<T, N / 2> halves[2];
+    Store(halves, x);
+    return Reduce<T, N / 2>(op(halves[0], halves[1]), op);
+  }
+}
+template <class V, class T = std::decay_t<decltype(V{}[0])>>
+JPT_INLINE T SumOf(V x) {
+  return Reduce<T, kLanes>(x, [](auto a, auto b) { return a + b; });
+}
+template <class V, class T = std::decay_t<decltype(V{}[0])>>
+JPT_INLINE T MaxOf(V x) {
+  return Reduce<T, kLanes>(x, [](auto a, auto b) { return Max(a, b); });
+}
+
+// To nearest, ties to even, for |x| < 2^22: adding 1.5 * 2^23 leaves the integer in the low bits.
+JPT_INLINE Ints Round(Floats x) { return Ints(Words(x + 12582912.0f) - 0x4B400000u); }
+
+// Within 2 ulp. Exactly 1 at 0, and 0 below -87; stops growing at 88; keeps NaN.
+JPT_INLINE Floats Exp(Floats x) {
+  const Floats clamped = Min(Splat(88), Max(Splat(-87), x));
+  const Ints power = Round(clamped * 1.44269504f);
+  const Floats n = ToFloats(power);
+  const Floats r = MulAdd(n, Splat(2.12194440e-4f), MulAdd(n, Splat(-0.693359375f), clamped));  // ln 2 in two parts
+  Floats series = Splat(1.0f / 5040);
+  JPT_UNROLL for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = MulAdd(series, r, Splat(term));
+  }
+  return x < -87.0f ? Floats{} : series * Floats((Words(power) + 127) << 23);
+}
+
+// cap * tanh(x / cap)
+JPT_INLINE Floats SoftCap(Floats x, float cap) { return cap - (2 * cap) / (Exp(x * (2 / cap)) + 1.0f); }
+
+// Adds to each lane of `sum` the dot product of that lane's two int16 in `a` and `b`.
+JPT_INLINE Ints DotPairs(Ints sum, Words a, Words b) {
+#if JPT_VNNI
+  return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+#elif JPT_AVX512
+  return sum + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
+  return sum + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#elif defined(__SSE2__)
+  return sum + Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
+#elif defined(__aarch64__)
+  const int16x8_t x = int16x8_t(a), y = int16x8_t(b);
+  return sum + vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+#else
+  return sum + (Ints(a) >> 16) * (Ints(b) >> 16) + (Ints(a << 16) >> 16) * (Ints(b << 16) >> 16);
+#endif
+}
+
+// The same for a lane's four bytes. Those of `b` are signed, and those of `a` as kQuads says.
+enum class Quads {
+  kNone,
+  kSigned,
+  kUnsigned,
+  kNarrow,  // Unsigned, and `sum` is two int16 a lane: room for eight rounds of 4-bit values.
+};
+#if JPT_VNNI
+constexpr Quads kQuads = Quads::kUnsigned;
+JPT_INLINE Ints DotQuads(Ints sum, Words a, Words b) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+}
+#elif JPT_AVX512
+constexpr Quads kQuads = Quads::kNarrow;
+JPT_INLINE Ints DotQuads(Ints sum, Words a, Words b) {
+  return Ints(_mm512_add_epi16(__m512i(sum), _mm512_maddubs_epi16(__m512i(a), __m512i(b))));
+}
+#elif defined(__AVX2__)
+constexpr Quads kQuads = Quads::kNarrow;
+JPT_INLINE Ints DotQuads(Ints sum, Words a, Words b) {
+  return Ints(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(a), __m256i(b))));
+}
+#elif defined(__ARM_FEATURE_DOTPROD)
+constexpr Quads kQuads = Quads::kSigned;
+JPT_INLINE Ints DotQuads(Ints sum, Words a, Words b) { return vdotq_s32(sum, int8x16_t(a), int8x16_t(b)); }
+#else
+constexpr Quads kQuads = Quads::kNone;
+Ints DotQuads(Ints sum, Words a, Words b);
+#endif
+
+// Makes the compiler hold `x` in a register here. Otherwise it regroups an unrolled tile's sums and spills them.
+template <class V>
+JPT_INLINE void Pin([[maybe_unused]] V& x) {
+#if defined(__x86_64__) && (defined(__AVX512F__) || !JPT_AVX512)
+  asm volatile("" : "+v"(x));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(x));
+#endif
+}
+
+// Prefetching never faults, but a pointer past its array would be undefined; hence the integer arithmetic.
+JPT_INLINE void Prefetch(const void* base, Size bytes_ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes_ahead));
+}
+
+// Calls f(std::integral_constant<int, n>) for 1 <= n <= Most.
+template <int Most, class F>
+JPT_INLINE void WithConstant(Size n, const F& f) {
+  if (n == Most) return f(std::integral_constant<int, Most>{});
+  if constexpr (Most > 1) WithConstant<Most - 1>(n, f);
+}
+
+// The largest magnitude; NaN if there is one, as magnitudes are compared by their bits.
+template <class T>
+JPT_INLINE float Magnitude(const T* x, Size count) {
+  Ints largest{};
+  for (Size i = 0; i < count; i += kLanes) largest = Max(largest, Ints(Load(x + i, count - i)) & 0x7FFFFFFF);
+  const int32_t bits = MaxOf(largest);
+  return LoadAs<float>(&bits);
+}
+
+}  // namespace jpt

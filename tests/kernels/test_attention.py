@@ -1,0 +1,170 @@
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+import pytest
+
+from jetstream_pt import kernels
+from jetstream_pt.errors import ConfigError
+from tests.kernels.harness import (
+    BF16,
+    best_native,
+    every_backend,
+    every_native,
+    make_pool,
+    make_spans,
+    make_target,
+    normal,
+    through_int8,
+)
+
+LENGTHS = (530, 37, 1)
+BUCKET = 96
+
+
+@dataclass(frozen=True)
+class Case:
+    kv_heads: int
+    group: int
+    head_dim: int
+    rotary: int
+    dtype: type = np.float32
+    quantized: bool = False
+    window: int | None = None
+    soft_cap: float | None = None
+    devices: int = 1
+
+
+CASES = {
+    "float32": Case(2, 3, 64, 64),
+    "bf16-window-cap": Case(1, 7, 80, 0, BF16, window=100, soft_cap=3.0),
+    "int8-window": Case(2, 1, 22, 0, quantized=True, window=300),
+    "sharded-partial-rope": Case(2, 2, 10, 6, devices=2, window=1),
+    "many-queries": Case(1, 29, 16, 16),
+}
+every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+
+
+class Run:
+    """Three sequences, fed through a pool in random pieces."""
+
+    def __init__(self, backend, case):
+        rng = np.random.default_rng(0)
+        self.case, self.target = case, make_target(backend, case.dtype, case.devices)
+        widths = [heads * case.head_dim for heads in (case.kv_heads * case.group, case.kv_heads, case.kv_heads)]
+        self.qkv = [[normal(rng, length, width) for width in widths] for length in LENGTHS]
+        self.frequencies = np.float32(0.7) ** np.arange(case.rotary // 2, dtype=np.float32)
+        self.scoring = kernels.Scoring(case.head_dim**-0.5, case.window, case.soft_cap)
+        self.step = jax.jit(self.attend, donate_argnums=0)
+
+    def attend(self, pool, spans, *qkv):
+        rotation = kernels.rotation(self.target, spans.positions, self.frequencies, 1.1) if self.case.rotary else None
+        return kernels.attention(self.target, *qkv, pool, 1, spans, self.scoring, rotation)
+
+    def feed(self, seed, page_size=16):
+        rng, case, width = np.random.default_rng(seed), self.case, -(-max(LENGTHS) // page_size)
+        pool = make_pool(self.target, 2, case.kv_heads, case.head_dim, page_size, 3 * width + 1, case.quantized)
+        # Fill every page with NaN, as a failed request could leave it.
+        table = 1 + rng.permutation(3 * width).astype(np.int32).reshape(3, width)
+        for sequence, length in enumerate(LENGTHS):
+            for start in range(0, length, BUCKET):
+                spans = make_spans(
+                    [(sequence, start, min(BUCKET, width * page_size - start))], table, page_size, BUCKET
+                )
+                _, pool = self.step(pool, spans, *(np.full((BUCKET, x.shape[1]), np.nan, "f") for x in self.qkv[0]))
+        done, results = [0, 0, 0], [[], [], []]
+        while tuple(done) != LENGTHS:
+            sizes = rng.choice([0, 1, 1, 5, 32], 3) + np.array([rng.choice([0, 27]), 0, 0])
+            pieces = [(i, done[i], min(sizes[i], LENGTHS[i] - done[i], 32)) for i in rng.permutation(3)]
+            pieces = [piece for piece in pieces if piece[2]]
+            inputs = [np.full((BUCKET, x.shape[1]), np.nan, np.float32) for x in self.qkv[0]]
+            spans = make_spans(pieces, table, page_size, BUCKET)
+            for at, (i, start, count) in zip(spans.starts, pieces, strict=False):
+                for padded, x in zip(inputs, self.qkv[i], strict=True):
+                    padded[at : at + count] = x[start : start + count]
+            out, pool = self.step(pool, spans, *inputs)
+            for at, (i, _, count) in zip(spans.starts, pieces, strict=False):
+                results[i].append(np.asarray(out)[at : at + count])
+                done[i] += count
+        return np.concatenate([part for parts in results for part in parts])
+
+    def expected(self, q, k, v):
+        case, length, half = self.case, len(q), self.case.rotary // 2
+        q, k, v = (x.reshape(length, -1, case.head_dim).copy() for x in (q, k, v))
+        at = np.arange(length)
+        turn = 1.1 * np.exp(1j * (at.astype(np.float32)[:, None, None] * self.frequencies).astype(np.float64))
+        for x in (q, k):
+            turned = (x[..., :half] + 1j * x[..., half : 2 * half]) * turn
+            x[..., :half], x[..., half : 2 * half] = turned.real, turned.imag
+        k, v = (through_int8(x) if case.quantized else x.astype(case.dtype) for x in (k, v))
+        k, v = (np.repeat(x.astype(np.float64), case.group, 1) for x in (k, v))
+        scores = q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) * self.scoring.scale
+        if case.soft_cap:
+            scores = case.soft_cap * np.tanh(scores / case.soft_cap)
+        age = at[:, None] - at
+        weights = np.exp(scores) * ((age >= 0) & (age < (case.window or length)))
+        out = weights / weights.sum(-1, keepdims=True) @ v.transpose(1, 0, 2)
+        return out.transpose(1, 0, 2).reshape(length, -1)
+
+
+@every_backend
+@every_case
+def test_attention_matches_numpy(backend, case):
+    run = Run(backend, case)
+    expected = np.concatenate([run.expected(*qkv) for qkv in run.qkv])
+    np.testing.assert_allclose(run.feed(0), expected, atol=1e-5)
+
+
+@every_native
+@every_case
+def test_bits_do_not_depend_on_chunks_pages_or_threads(backend, case):
+    run = Run(backend, case)
+    run.target.backend.library.set_threads(1)
+    first = run.feed(1)
+    run.target.backend.library.set_threads(5)
+    np.testing.assert_array_equal(run.feed(2, page_size=48), first)
+    assert np.isfinite(first).all()
+
+
+@every_backend
+def test_a_span_reads_pages_that_a_later_span_of_the_step_writes(backend):
+    run = Run(backend, Case(1, 2, 16, 16))
+    table = np.int32([[1, 2], [1, 3]])
+    spans = make_spans([(1, 16, 4), (0, 0, 20)], table, 16, 24)
+    inputs = [np.concatenate([x[16:20], x[:20]]) for x in run.qkv[0]]
+    out, _ = run.step(make_pool(run.target, 2, 1, 16, 16, 4, False), spans, *inputs)
+    np.testing.assert_allclose(out[:4], run.expected(*(x[:20] for x in run.qkv[0]))[16:], atol=1e-5)
+
+
+@every_native
+@pytest.mark.parametrize(
+    ("field", "index", "value", "message"),
+    [
+        ("page_table", (0, 1), 4, r"a page is 4, outside \[0, 3\]"),
+        ("page_table", (0, 0), -1, "a page is -1"),
+        ("destinations", 3, 64, r"a destination is 64, outside \[0, 63\]"),
+        ("lengths", 0, 33, "context is 33"),
+        ("lengths", 0, 19, "context is 19"),
+        ("starts", 1, 25, "end is 25"),
+        ("starts", 0, -1, "start is -1"),
+        ("num_spans", 0, 2, "spans is 2"),
+    ],
+)
+def test_bad_spans_are_refused(backend, field, index, value, message):
+    run = Run(backend, Case(1, 1, 16, 0))
+    spans = make_spans([(0, 0, 20)], np.int32([[1, 2]]), 16, 24)
+    getattr(spans, field)[index] = value
+    with pytest.raises(Exception, match=message):
+        jax.block_until_ready(
+            run.step(make_pool(run.target, 2, 1, 16, 16, 4, False), spans, *(x[:24] for x in run.qkv[0]))
+        )
+
+
+@best_native
+def test_bad_pools_are_refused(backend):
+    with pytest.raises(ConfigError, match="multiple of 16 on CPU, not 24"):
+        kernels.abstract_pool(make_target(backend), 1, 1, 8, 24, 4, False)
+    with pytest.raises(ConfigError, match="3 KV heads cannot be split over 2"):
+        kernels.abstract_pool(make_target(backend, devices=2), 1, 3, 8, 16, 4, False)
+    with pytest.raises(ConfigError, match="exceed the limit"):
+        kernels.abstract_pool(make_target(backend), 128, 1, 8, 16, 2**20, False)
