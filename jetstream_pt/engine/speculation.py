@@ -10,7 +10,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from jetstream_pt.engine.memory import bytes_per_device
 from jetstream_pt.engine.runner import Network, Runner
+from jetstream_pt.models import Model
 from jetstream_pt.scheduling.lookup import Lookup
 from jetstream_pt.scheduling.sequence import Sequence, Step
 
@@ -68,6 +70,11 @@ class LookupDrafter(Drafter):
 
     def observe(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         """A miss shortens the match, which is all that the next draft goes by."""
+
+
+def relative_cost(draft: Model, served: Model) -> float:
+    """A decode step takes about as long as reading the weights."""
+    return bytes_per_device(draft) / bytes_per_device(served)
 
 
 @dataclass

@@ -14,7 +14,7 @@ from jetstream_pt.engine.memory import bytes_per_device, free_bytes_per_device, 
 from jetstream_pt.engine.programs import Programs
 from jetstream_pt.engine.runner import Network, Runner
 from jetstream_pt.engine.sizes import Sizes, derive_sizes
-from jetstream_pt.engine.speculation import Drafter, LookupDrafter, ModelDrafter
+from jetstream_pt.engine.speculation import Drafter, LookupDrafter, ModelDrafter, relative_cost
 from jetstream_pt.errors import ConfigError
 from jetstream_pt.sampling import SamplerSet
 
@@ -83,10 +83,8 @@ def _start(recipes: list[_Recipe], target: kernels.Target, samplers: SamplerSet,
     runner = Runner(models[0], sizes, executables[0])
     drafter: Drafter | None = LookupDrafter(runner, config.max_draft_tokens) if config.prompt_lookup else None
     if config.draft_model_id:
-        relative_cost = bytes_per_device(shapes[1]) / bytes_per_device(shapes[0])
-        drafter = ModelDrafter(
-            runner, config.max_draft_tokens, Network(models[1], sizes, executables[1]), relative_cost
-        )
+        network = Network(models[1], sizes, executables[1])
+        drafter = ModelDrafter(runner, config.max_draft_tokens, network, relative_cost(shapes[1], shapes[0]))
     return Engine(runner, samplers, drafter)
 
 

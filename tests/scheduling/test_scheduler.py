@@ -1,0 +1,143 @@
+import itertools
+
+from jetstream_pt.params import SamplingParams
+from jetstream_pt.request import Request
+from jetstream_pt.scheduling.lookup import Lookup
+from jetstream_pt.scheduling.pages import PagePool
+from jetstream_pt.scheduling.queue import MAX_OVERTAKES
+from jetstream_pt.scheduling.scheduler import Scheduler
+
+
+class Bench:
+    def __init__(self, slots=4, pages=64, buckets=(4, 8, 16)):
+        self.scheduler = Scheduler(slots, 256, PagePool(pages, 4), buckets)
+        self.ids = itertools.count()
+        self.finished = []
+
+    def add(self, prompt, max_tokens=1, priority=0, salt=""):
+        params = SamplingParams(priority=priority)
+        return self.scheduler.add(Request(next(self.ids), tuple(prompt), params, max_tokens, frozenset(), salt))
+
+    def step(self):
+        step = self.scheduler.plan()
+        if step:
+            self.finished += [sequence for sequence in step.sampled if self.scheduler.accept(sequence, 7)]
+        return step
+
+    def drain(self):
+        return list(iter(self.step, None))
+
+
+def test_prompts_are_packed_and_chunked_to_fill_the_budget():
+    bench = Bench()
+    for length in (5, 20, 7):
+        bench.add([length] * length)
+    assert [step.counts for step in bench.drain()] == [[5, 11], [9, 7]]
+
+
+def test_running_streams_get_a_token_in_every_step_of_a_long_prefill():
+    bench = Bench()
+    streams = [bench.add([1], 50), bench.add([2], 50)]
+    bench.step()
+    bench.add(range(140))
+    for _ in range(10):
+        step = bench.step()
+        assert step.sampled[:2] == streams and step.size == 16
+
+
+def test_requests_that_arrive_together_compute_their_common_prefix_once():
+    bench = Bench()
+    sequences = [bench.add([*range(40), tail]) for tail in (100, 101, 102)]
+    assert sum(step.size for step in bench.drain()) == 40 + 3
+    assert [sequence.cached_tokens for sequence in sequences] == [0, 40, 40]
+    assert bench.scheduler.prefix_hit_tokens == 80
+
+
+def test_a_hit_needs_the_same_salt_and_the_same_tokens_before_the_page():
+    bench = Bench()
+    bench.add([1] * 4 + [2] * 4 + [9])
+    bench.drain()
+    others = [bench.add([1] * 4 + [2] * 4 + [9], salt=salt) for salt in ("tenant", None)]
+    others += [bench.add([3] * 4 + [2] * 4 + [9]), bench.add([1] * 4 + [2] * 3 + [5, 9]), bench.add([1] * 4 + [2] * 4)]
+    bench.drain()
+    assert [sequence.cached_tokens for sequence in others] == [0, 0, 0, 4, 4]
+
+
+def test_an_answer_is_cached_for_the_next_turn():
+    bench = Bench()
+    bench.add([1, 2, 3], 10)
+    bench.drain()
+    turn = bench.add([1, 2, 3, *[7] * 10, 4])
+    bench.drain()
+    assert turn.cached_tokens == 12
+
+
+def test_the_least_recently_used_prefix_is_evicted():
+    bench = Bench(pages=5)
+    hits = []
+    for token in (1, 2, 1, 3, 1, 2):
+        sequence = bench.add([token] * 9)
+        bench.drain()
+        hits.append(sequence.cached_tokens)
+    assert hits == [0, 0, 8, 0, 8, 0]
+
+
+def test_new_weights_empty_the_cache_and_keep_running_sequences_out_of_it():
+    bench = Bench()
+    bench.add([1] * 9, 12)
+    bench.step()
+    bench.scheduler.forget_prefixes()
+    bench.drain()
+    again = bench.add([1] * 9 + [7] * 11)
+    bench.drain()
+    assert again.cached_tokens == 0
+
+
+def test_priority_orders_the_queue():
+    bench = Bench(slots=1)
+    low, high, middle = (bench.add([1], priority=priority) for priority in (5, -1, 0))
+    bench.drain()
+    assert bench.finished == [high, middle, low]
+
+
+def test_a_stream_of_urgent_requests_cannot_starve_another():
+    bench = Bench(slots=1)
+    patient = bench.add([1], priority=1)
+    for _ in range(50):
+        bench.add([1], priority=0)
+    bench.drain()
+    assert bench.finished.index(patient) == MAX_OVERTAKES
+
+
+def test_the_least_urgent_sequence_is_preempted_and_resumes():
+    bench = Bench(pages=8)
+    low = bench.add([1], 28, priority=1)
+    bench.step()
+    high = bench.add([2], 28)
+    bench.step()
+    assert all(high in step.sampled for step in bench.drain()[:27])
+    assert bench.finished == [high, low] and bench.scheduler.preemptions == 1
+    assert len(low.tokens) == 29
+
+
+def test_under_a_backlog_a_prompt_is_cut_at_a_bucket_edge():
+    bench = Bench(slots=2)
+    bench.add([1], 50)
+    bench.step()
+    bench.add([2] * 10)
+    bench.add([3] * 10)
+    assert [bench.step().size for _ in range(2)] == [8, 4]
+
+
+def test_lookup_drafts_lengthen_with_the_match_and_vanish_without_one():
+    text = list(range(100, 160))
+    assert Lookup().draft([*text, 1, 2], 8, 0.1) == []
+    assert Lookup().draft([*text, 1, *text[:2]], 8, 0.15) == text[2:4]
+    assert Lookup().draft([*text, 1, *text[:20]], 8, 0.15) == text[20:28]
+    assert Lookup().draft([*text, 1, *text[:2]], 8, 0.5) == []
+
+
+def test_lookup_prefers_the_longest_match_to_the_latest():
+    lookup, tokens = Lookup(), [1, 2, 3, 4, 50, 9, 3, 4, 60]
+    assert lookup.draft(tokens, 1, 0.1) == []
+    assert lookup.draft([*tokens, 1, 2, 3, 4], 1, 0.1) == [50]

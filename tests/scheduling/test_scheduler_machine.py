@@ -1,0 +1,191 @@
+"""Drives the scheduler as the engine does, one step ahead of its tokens, against a device made of dictionaries."""
+
+from collections import Counter
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from jetstream_pt.params import SamplingParams
+from jetstream_pt.request import Request
+from jetstream_pt.scheduling.pages import SCRATCH_PAGE, PagePool
+from jetstream_pt.scheduling.scheduler import Scheduler
+
+MAX_LENGTH = 24
+STOP = 0
+
+
+def next_token(tokens):
+    """A model with few tokens, so that prefixes collide and stop tokens occur."""
+    return hash(tuple(tokens)) % 11 % 9
+
+
+def answer(request):
+    tokens = list(request.prompt)
+    for _ in range(request.max_tokens):
+        tokens.append(next_token(tokens))
+        if tokens[-1] in request.stop_ids:
+            break
+    return tokens[len(request.prompt) :]
+
+
+class Machine(RuleBasedStateMachine):
+    @initialize(
+        slots=st.integers(1, 4),
+        page_size=st.sampled_from([1, 2, 4]),
+        spare=st.integers(0, 8),
+        buckets=st.sampled_from([(4,), (1, 2, 4, 8), (2, 5, 16)]),
+    )
+    def start(self, slots, page_size, spare, buckets):
+        self.pages = PagePool(MAX_LENGTH // page_size + spare, page_size)
+        self.scheduler = Scheduler(slots, MAX_LENGTH, self.pages, buckets)
+        self.budget = buckets[-1]
+        self.cells = {}  # (page, offset) -> the salt and the tokens that its keys and values were computed from.
+        self.history = {}
+        self.in_flight = []
+        self.requests, self.tokens, self.scored = {}, {}, {}
+        self.endings = Counter()
+        self.cancelled = set()
+
+    @rule(
+        stem=st.integers(0, 14),
+        tail=st.lists(st.integers(1, 2), min_size=1, max_size=4),
+        max_tokens=st.integers(1, MAX_LENGTH),
+        priority=st.integers(0, 2),
+        salt=st.sampled_from(["a", "a", "b", None]),
+        stops=st.booleans(),
+        score=st.sampled_from([None, None, 0]),
+        lease=st.sampled_from([False, False, True]),
+    )
+    def arrive(self, stem, tail, max_tokens, priority, salt, stops, score, lease):
+        prompt = (1,) * stem + tuple(tail)
+        params = SamplingParams(priority=priority, prompt_logprobs=score)
+        max_tokens = min(max_tokens, MAX_LENGTH - len(prompt))
+        request = Request(len(self.requests), prompt, params, max_tokens, frozenset([STOP] * stops), salt)
+        self.requests[request.id], self.tokens[request.id], self.scored[request.id] = request, [], []
+        self.scheduler.add(request, lease=lease)
+
+    @precondition(lambda self: self.scheduler.sequences)
+    @rule(data=st.data())
+    def cancel(self, data):
+        request_id = data.draw(st.sampled_from(sorted(self.scheduler.sequences)))
+        self.scheduler.end(self.scheduler.sequences[request_id])
+        self.endings[request_id] += 1
+        self.cancelled.add(request_id)
+
+    @rule()
+    def insert_leases(self):
+        for sequence in list(self.scheduler.sequences.values()):
+            if sequence.leasing and self.tokens[sequence.request.id]:
+                self.scheduler.insert(sequence)
+
+    @rule(count=st.integers(1, 8))
+    def steps(self, count):
+        for _ in range(count):
+            self.step()
+            self.pages_balance()
+
+    @rule(right=st.integers(0, 3), wrong=st.integers(0, 2))
+    def speculate(self, right, wrong):
+        self.settle()
+        decoding = self.scheduler.decoding_only()
+        if decoding and len(decoding) * (1 + right + wrong) <= self.budget:
+            self.step(dict.fromkeys(decoding, right + wrong), right)
+            self.settle()
+
+    def step(self, drafts=None, right=0):
+        held = {sequence: list(sequence.pages) for sequence in self.scheduler.sequences.values()}
+        step = self.scheduler.plan()
+        launched = []
+        if step:
+            for sequence in step.admitted:
+                self.history[sequence.slot] = (sequence.request.cache_salt, list(sequence.tokens))
+            if drafts:
+                self.scheduler.add_drafts(step, drafts)
+            for sequence, count in step.drafts.items():
+                tokens = self.history[sequence.slot][1]
+                for index in range(count):
+                    tokens.append(next_token(tokens) if index < right else 99)
+            self.run(step, held)
+            for sequence in step.sampled:
+                launched.append((sequence, *self.sample(sequence, step.drafts.get(sequence, 0))))
+        self.settle()
+        self.in_flight = launched
+        return step
+
+    def run(self, step, held_before):
+        assert 0 < step.size == sum(step.counts) <= self.budget
+        assert len(set(step.slots)) == len(step.slots)
+        spans = list(zip(step.slots, step.starts, step.counts, strict=True))
+        written = set()
+        for slot, start, count in spans:
+            salt, tokens = self.history[slot]
+            for position in range(start, start + count):
+                cell = self.cell(slot, position)
+                assert cell[0] != SCRATCH_PAGE and cell not in written
+                written.add(cell)
+                # A page may be shared in the very step in which its owner fills it, and is never written after.
+                holders = [sequence for sequence in self.scheduler.sequences.values() if cell[0] in sequence.pages]
+                assert all(s.slot == slot or cell[0] not in held_before[s] for s in holders)
+                self.cells[cell] = salt, tokens[: position + 1]
+        for slot, start, count in spans:
+            salt, tokens = self.history[slot]
+            for position in range(start + count):
+                assert self.cells[self.cell(slot, position)] == (salt, tokens[: position + 1])
+        flat = [(slot, position) for slot, start, count in spans for position in range(start, start + count)]
+        for sequence, offset, positions in step.scored:
+            assert flat[offset : offset + len(positions)] == [(sequence.slot, position) for position in positions]
+            self.scored[sequence.request.id].extend(positions)
+        indices, slots, positions = step.rows()
+        assert [flat[index] for index in indices] == list(zip(slots, positions - 1, strict=True))
+        assert len(indices) == len(step.sampled) + sum(step.drafts.values())
+
+    def cell(self, slot, position):
+        page, offset = divmod(position, self.pages.page_size)
+        return self.scheduler.page_table[slot, page], offset
+
+    def sample(self, sequence, drafted):
+        tokens = self.history[sequence.slot][1]
+        first = len(tokens) - drafted
+        assert len(tokens) == sequence.length - 1
+        end = first
+        while end < len(tokens) and tokens[end] == next_token(tokens[:end]):
+            end += 1
+        tokens[end:] = [next_token(tokens[:end])]
+        return tokens[first:], drafted - (end - first)
+
+    def settle(self):
+        for sequence, tokens, rejected in self.in_flight:
+            if not sequence.ended:
+                self.scheduler.rewind(sequence, rejected)
+            for token in tokens:
+                if not sequence.ended:
+                    self.tokens[sequence.request.id].append(token)
+                    self.endings[sequence.request.id] += self.scheduler.accept(sequence, token) is not None
+        self.in_flight = []
+
+    @invariant()
+    def pages_balance(self):
+        held = Counter(page for sequence in self.scheduler.sequences.values() for page in sequence.pages)
+        assert all(self.pages.holders(page) == held[page] for page in range(self.pages.capacity + 1))
+        assert self.pages.in_use == len(held)
+
+    def teardown(self):
+        if not hasattr(self, "scheduler"):
+            return
+        for _ in range(4 * MAX_LENGTH * (len(self.requests) + 1)):
+            self.insert_leases()
+            self.step()
+            if not self.scheduler.sequences:
+                break
+        assert (self.pages.in_use, self.scheduler.running, self.scheduler.waiting) == (0, 0, 0)
+        for request_id, request in self.requests.items():
+            assert self.endings[request_id] == 1
+            expected, got = answer(request), self.tokens[request_id]
+            assert got == (expected[: len(got)] if request_id in self.cancelled else expected)
+            if request_id not in self.cancelled and request.params.prompt_logprobs is not None:
+                assert self.scored[request_id] == list(range(len(request.prompt) - 1))
+
+
+TestMachine = Machine.TestCase
+TestMachine.settings = settings(max_examples=250, stateful_step_count=40, derandomize=True, deadline=None)
