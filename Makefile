@@ -13,17 +13,17 @@ RUN := .venv-$(DEVICE)
 DEV := .venv-dev
 # With libtpu installed JAX looks for a TPU at start-up, so it stays out of the other environments.
 TPU := .venv-tpu-compile
-INPUTS := pyproject.toml setup.py $(wildcard deps/*.txt jetstream_pt/kernels/cpu/*.cc jetstream_pt/kernels/cpu/*.h)
+comma := ,
+INPUTS := pyproject.toml $(wildcard setup.py deps/*.txt jetstream_pt/kernels/cpu/*.cc jetstream_pt/kernels/cpu/*.h)
 
 # $(call environment,PIP ARGUMENTS) fills the environment that holds the target.
 define environment
 	@test -n "$(PYTHON)" || { echo "Python 3.11 or newer is needed: install it, or set PYTHON=/path/to/python"; exit 1; }
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet $(1)
-	@touch $@
 endef
 
-.PHONY: serve test lint format docs clean
+.PHONY: serve test lint format docs tpu-compile tpu-check test-lm-eval peers compare quality clean
 
 serve: $(RUN)/installed
 	$(RUN)/bin/jpt serve --model_id=$(MODEL) $(FLAGS)
@@ -44,19 +44,43 @@ format: $(DEV)/installed
 docs: $(DEV)/installed
 	$(DEV)/bin/python -m jetstream_pt.cli.reference docs/flags.md
 
+tpu-compile: $(TPU)/installed
+	$(TPU)/bin/python -m pytest tests/tpu/compile_checks.py $(FLAGS)
+
+tpu-check: .venv-tpu/installed
+	.venv-tpu/bin/jpt tpu_check --model_id=$(MODEL) $(FLAGS)
+
+test-lm-eval: $(DEV)/installed
+	$(DEV)/bin/python -m tests.clients.lm_eval_check $(FLAGS)
+
+compare: peers
+	$(DEV)/bin/python benchmarks/compare_peers.py --peers=$(PEERS) --model_id=$(MODEL) $(FLAGS)
+
+quality: peers
+	$(DEV)/bin/python benchmarks/benchmark_quality.py --peers=$(PEERS) --model_id=$(MODEL) $(FLAGS)
+
 clean:
 	rm -rf .venv-* build dist *.egg-info
 
 .venv-cpu/installed: $(INPUTS)
 	$(call environment,-c deps/cpu.txt -e .)
+	@touch $@
 
 .venv-tpu/installed .venv-gpu/installed: .venv-%/installed: $(INPUTS)
 	$(call environment,-c deps/$*.txt -e '.[$*]')
+	@touch $@
 
+# JetStream's own stubs clash with ours, so they get a folder that only their test puts on its path.
 $(DEV)/installed: $(INPUTS)
 	$(call environment,-c deps/dev.txt -e '.[dev$(comma)torch]')
+	$(DEV)/bin/python -m pip install --quiet --upgrade --no-deps --target $(DEV)/jetstream-client \
+		-r deps/jetstream-client.txt
+	@touch $@
+
+peers: $(DEV)/installed
+	$(DEV)/bin/python -m pip install --quiet -c deps/peers.txt ctranslate2
+	PATH="$(abspath $(DEV))/bin:$$PATH" benchmarks/peers/set-up $(PEERS)
 
 $(TPU)/installed: $(INPUTS)
 	$(call environment,-c deps/tpu.txt -c deps/dev.txt -e '.[tpu]' pytest pytest-timeout)
-
-comma := ,
+	@touch $@
