@@ -2,6 +2,7 @@
 
 from jetstream_pt.sampling import builtin
 from jetstream_pt.sampling.candidates import Candidates
+from jetstream_pt.sampling.checker import check_sampler
 from jetstream_pt.sampling.grammars import Constraint, Grammars
 from jetstream_pt.sampling.program import BAD_LOGITS, INVALID_TOKEN, Sampled
 from jetstream_pt.sampling.protocol import Sampler, Step, parameter
@@ -19,6 +20,7 @@ __all__ = [
     "SamplerSet",
     "Step",
     "builtin",
+    "check_sampler",
     "parameter",
     "register_sampler",
 ]

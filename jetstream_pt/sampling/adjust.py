@@ -61,7 +61,7 @@ def _penalize(logits: Array, record: Array, history: Array, slot: Array, length:
     chunk = min(_CHUNK, history.shape[1])
 
     def tally(turn: Array, counts: Array) -> Array:
-        # The prompt comes first, so its tokens can be marked with a 1 before the answer's each add 2.
+        # The lowest bit says that a token has been seen at all; the others count it in the answer.
         start = jnp.minimum(turn * chunk, history.shape[1] - chunk)
         tokens = lax.dynamic_slice(history, (slot, start), (1, chunk))[0]
         positions = start + jnp.arange(chunk)

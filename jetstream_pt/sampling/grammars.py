@@ -12,15 +12,14 @@ import numpy as np
 
 from jetstream_pt.errors import InvalidRequestError, SamplerError
 from jetstream_pt.params import CONSTRAINTS, SamplingParams
+from jetstream_pt.sampling.grammar_trial import try_compiling
 
 if TYPE_CHECKING:
     from jetstream_pt.text import Tokenizer
 
 MAX_WHITESPACE = 24  # Between two JSON tokens: room to indent, but not to pad for ever, as greedy models will.
-MAX_NESTING = 64  # Of brackets in a regex or grammar.
 _CACHED_GRAMMARS = 32
 _MESSAGE_CHARS = 300
-_SPECIAL = b"\xff"  # llguidance's mark on a token that is not text.
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 
@@ -37,12 +36,14 @@ class Constraint:
     def fill(self, mask_row: np.ndarray) -> None:
         """Writes a bit for each token into 32-bit words, lowest first. Other threads run meanwhile.
 
-        If the grammar has outgrown its limits only EOS is allowed, and the next `advance` raises.
+        If the grammar has outgrown its limits, anything but EOS is allowed and the next `advance` raises.
         """
         words = mask_row.view(np.uint32)
         allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: len(words)]
         words[: len(allowed)] = allowed
         words[len(allowed) :] = 0
+        if self._matcher.is_error():  # It now allows only EOS, which would pass a broken answer off as complete.
+            np.invert(words, out=words)
 
     def advance(self, token_id: int) -> None:
         ends = token_id in self._eos_ids and not self._matcher.is_error() and self._matcher.is_accepting()
@@ -76,8 +77,9 @@ class Grammars:
             raise InvalidRequestError(f"{field} needs an EOS token to end the answer, and the model has none", field)
         try:
             grammar = _translate(field, source)
-        except Exception as error:  # The GBNF converter raises plain Exception.
-            raise InvalidRequestError(f"{field} is not valid: {_one_line(str(error))}", field) from error
+            try_compiling(grammar)
+        except ValueError as error:
+            raise InvalidRequestError(f"{field} cannot be compiled: {_one_line(str(error))}", field) from error
         matcher = llguidance.LLMatcher(self._load_vocabulary(), grammar, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # The first mask is the slow one, and finds a grammar that nothing can satisfy.
         if matcher.is_error():
@@ -100,24 +102,24 @@ class _TokenTable:
     bos_token_id = None
 
     def __init__(self, tokenizer: "Tokenizer", vocab_size: int, eos_ids: list[int]) -> None:
+        self._tokenizer = tokenizer
         self.eos_token_id = eos_ids[0]
-        self.tokens = [b""] * vocab_size  # A model may have more rows than its tokenizer has tokens.
+        self.tokens = [tokenizer.token_bytes(token) for token in range(vocab_size)]  # Empty past the tokenizer's end.
         self.special_token_ids = []
-        for token in range(vocab_size):
-            if token >= tokenizer.vocab_size or token in eos_ids or tokenizer.is_special(token):
+        self._ids: dict[bytes, int] = {}
+        for token, piece in enumerate(self.tokens):
+            if token in eos_ids or (piece and tokenizer.is_special(token)):
                 self.special_token_ids.append(token)
-                self.tokens[token] = b"<[%d]>" % token
-            else:
-                self.tokens[token] = tokenizer.token_bytes(token)
-        self._ids = {piece: token for token, piece in enumerate(self.tokens)}
-        for token in self.special_token_ids:
-            if self._ids.get(self.tokens[token]) == token:
-                del self._ids[self.tokens[token]]
+            elif piece:
+                self._ids[piece] = token
         self._longest = max(map(len, self._ids), default=1)
 
-    def __call__(self, text: bytes | str) -> list[int]:
-        """Text that the grammar forces, as the longest tokens that spell it exactly."""
-        data = text.encode() if isinstance(text, str) else text
+    def __call__(self, data: bytes) -> list[int]:
+        """Tokens for text that the grammar forces: the model's own if they spell it exactly, else the longest."""
+        usual = self._tokenizer.encode(data.decode(errors="replace"), add_bos=False)
+        pieces = [self._tokenizer.token_bytes(token) for token in usual]
+        if b"".join(pieces) == data and [self._ids.get(piece) for piece in pieces] == usual:
+            return usual
         tokens, start = [], 0
         while start < len(data):
             ends = range(min(len(data), start + self._longest), start, -1)
@@ -133,16 +135,20 @@ def _translate(field: str, source: Any) -> str:
     """A request's constraint as an llguidance grammar."""
     if field == "json_schema":
         schema = json.loads(source)
-        schema.pop("x-guidance", None)
+        schema.pop("x-guidance", None)  # Its options could switch keywords off.
         whitespace = rf"[\x20\x0A\x09]{{1,{MAX_WHITESPACE}}}"
         return llguidance.LLMatcher.grammar_from_json_schema(schema, overrides={"whitespace_pattern": whitespace})
     if field == "choice":
-        return llguidance.grammar_from("choice", json.dumps(source))
+        # As one terminal, many choices cost the parser no more than one.
+        return llguidance.LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, source))}")
     if field == "regex":
         return llguidance.LLMatcher.grammar_from_regex(source)
+    if source.lstrip().startswith("{"):
+        raise ValueError("it must be Lark or GBNF; a JSON schema goes in json_schema")
     is_gbnf = re.search(r"^[ \t]*[\w-]+[ \t]*::=", source, re.MULTILINE)
     return llguidance.grammar_from("gbnf", source) if is_gbnf else llguidance.LLMatcher.grammar_from_lark(source)
 
 
 def _one_line(message: str) -> str:
-    return " ".join(message.split())[:_MESSAGE_CHARS]
+    message = " ".join(message.replace("<non-verbose/>", "").partition("<backtrace>")[0].split())
+    return "no text satisfies it" if message.startswith("NoExtension") else message[:_MESSAGE_CHARS]

@@ -84,14 +84,14 @@ class Program:
         step = Step(uniform, length, record[rec.PROMPT_LENGTH], None, key_data, history, slot)
         words = record[rec.SAMPLER_WORDS :]
         branches = [functools.partial(sampler, candidates, step, words) for sampler in self.samplers]
-        sound = jnp.isfinite(candidates._softmax.peak)
+        peak = candidates._softmax.peak
         # Samplers are spared NaN, on which a search of theirs might never end.
-        index = jnp.where(live & sound, record[rec.SAMPLER], len(branches))
+        index = jnp.where(live & jnp.isfinite(peak), record[rec.SAMPLER], len(branches))
         nothing = jnp.int32(INVALID_TOKEN), words
         token, words = self.rows.switch(index, branches, nothing)
 
         allowed = (token >= 0) & (token < len(logits)) & (logits[token] > -jnp.inf)
-        token = jnp.where(sound, jnp.where(allowed, token, INVALID_TOKEN), BAD_LOGITS)
+        token = jnp.where(peak < jnp.inf, jnp.where(allowed, token, INVALID_TOKEN), BAD_LOGITS)
         wanted = jnp.where(live & (token >= 0), record[rec.LOGPROBS], -1)
         return token, words, self.rows.when(wanted >= 0, lambda: self._report(read().logits, token, wanted), _no_report)
 

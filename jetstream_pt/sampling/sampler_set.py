@@ -9,7 +9,7 @@ from jax import Array
 
 from jetstream_pt.config import EngineConfig
 from jetstream_pt.kernels import Target
-from jetstream_pt.kernels.vocab import VocabKernels
+from jetstream_pt.kernels.vocab_cpu import vocab_kernels
 from jetstream_pt.params import SamplingParams
 from jetstream_pt.request import Request
 from jetstream_pt.sampling import record as rec
@@ -34,7 +34,7 @@ class SamplerSet:
         self._numbers = {name: number for number, name in enumerate(self._specs)}
         self._defaults = Defaults(self._specs, config, generation_config, vocab_size)
         samplers = [TracedSampler(spec) for spec in self._specs.values()]
-        kernels = VocabKernels()
+        kernels = vocab_kernels(target)
         for sampler in samplers:
             sampler.rehearse(kernels, vocab_size, config.max_cache_length or _REHEARSAL_CONTEXT)
         on_cpu = target.mesh.devices.flat[0].platform == "cpu"

@@ -1,0 +1,199 @@
+"""What the built-in samplers cost.
+
+python benchmarks/benchmark_samplers.py kernels    # alone, beside versions that sort the vocabulary
+python benchmarks/benchmark_samplers.py serving    # at 32 streams, beside a program that only takes an argmax
+"""
+
+import argparse
+import dataclasses
+import functools
+import queue
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jetstream_pt.config import EngineConfig
+from jetstream_pt.engine.service import Service
+from jetstream_pt.kernels import pick_target
+from jetstream_pt.kernels.vocab_cpu import vocab_kernels
+from jetstream_pt.params import MAX_LOGPROBS, SamplingParams
+from jetstream_pt.request import Delta, Request
+from jetstream_pt.sampling import Sampled, SamplerSet
+from jetstream_pt.sampling.record import SEED_LOW
+from jetstream_pt.sampling.rows import Looped
+
+TEMPERATURE, K, P, MIN_P = 0.8, 40, 0.9, 0.05
+CASES = {
+    "greedy": SamplingParams(sampler="greedy"),
+    "weighted": SamplingParams(sampler="weighted", temperature=TEMPERATURE),
+    "topk": SamplingParams(sampler="topk", temperature=TEMPERATURE, top_k=K),
+    "nucleus": SamplingParams(sampler="nucleus", temperature=TEMPERATURE, top_p=P),
+    "standard": SamplingParams(temperature=TEMPERATURE, top_k=K, top_p=P, min_p=MIN_P),
+    "typical": SamplingParams(sampler="typical", temperature=TEMPERATURE, sampler_params={"typical_p": P}),
+    "top_n_sigma": SamplingParams(sampler="top_n_sigma", temperature=TEMPERATURE),
+    "mirostat": SamplingParams(sampler="mirostat", temperature=TEMPERATURE),
+}
+EXTRAS = {
+    "greedy + penalties": SamplingParams(sampler="greedy", repetition_penalty=1.1, frequency_penalty=0.5),
+    "greedy + grammar mask": SamplingParams(sampler="greedy", regex="."),
+    "greedy + 20 logprobs": SamplingParams(sampler="greedy", logprobs=20),
+}
+BASELINE_SEED = 1 << 30  # Marks the requests that take the argmax-only program.
+
+
+def by_sorting(sampler: str, logits: Array, uniform: Array) -> Array:
+    """The usual way to filter one row: sort it, accumulate, cut. The draw is as cheap as ours."""
+    scaled = logits / TEMPERATURE
+    keys = scaled
+    if sampler == "typical":
+        log_probs = jax.nn.log_softmax(scaled)
+        keys = -jnp.abs(log_probs - jnp.sum(jnp.exp(log_probs) * log_probs))
+    order = jnp.argsort(-keys)
+    ranked = scaled[order]
+    if sampler in ("topk", "standard"):
+        ranked = jnp.where(jnp.arange(len(ranked)) < K, ranked, -jnp.inf)
+    if sampler != "topk":
+        probs = jax.nn.softmax(logits[order] if sampler == "nucleus" else ranked)
+        ranked = jnp.where(jnp.cumsum(probs) - probs < P, ranked, -jnp.inf)
+    if sampler == "standard":
+        ranked = jnp.where(ranked >= ranked[0] + np.log(MIN_P), ranked, -jnp.inf)
+    totals = jnp.cumsum(jax.nn.softmax(ranked))
+    return order[jnp.sum(totals < uniform * totals[-1])]
+
+
+def seconds(run: Callable[[], Any], repeats: int) -> float:
+    times = []
+    for _ in range(1 + repeats):
+        started = time.perf_counter()
+        jax.block_until_ready(run())
+        times.append(time.perf_counter() - started)
+    return statistics.median(times[1:])
+
+
+def time_kernels(options: argparse.Namespace) -> None:
+    config = EngineConfig(model_id="none")
+    target = pick_target(jax.devices()[:1], config)
+    rows, context, rng = options.streams, 1024, np.random.default_rng(0)
+    print(f"Microseconds a row; {rows} rows of normal logits with deviation {options.spread}, {context} tokens so far")
+    print(f"{'vocabulary':>10}  {'sampler':<22}{'ours':>8}{'sorting':>10}{'ratio':>8}")
+    for vocab in options.vocabularies:
+        samplers = SamplerSet(config, vocab, {}, target)
+        sample = jax.jit(samplers.sample)
+        logits = jnp.asarray(rng.normal(0, options.spread, (rows, vocab)), jnp.float32)
+        history = jnp.asarray(rng.integers(vocab, size=(rows, context)), jnp.int32)
+        masks = jnp.asarray(rng.integers(1 << 32, size=(rows, -(-vocab // 32)), dtype=np.uint32))
+        rest = history, jnp.arange(rows), jnp.full(rows, context, jnp.int32), masks, jnp.int32(rows)
+        for name, params in (CASES | EXTRAS).items():
+            resolved = samplers.resolve(params, jetstream=False)
+            requests = [
+                Request(0, (0,) * context, dataclasses.replace(resolved, seed=r), 1, frozenset()) for r in range(rows)
+            ]
+            records = jnp.asarray(np.stack([samplers.record(request) for request in requests]))
+            ours = seconds(functools.partial(sample, logits, records, *rest), 9) / rows
+            line = f"{vocab:>10}  {name:<22}{ours * 1e6:>8.0f}"
+            if options.sorted_rows and name in ("topk", "nucleus", "standard", "typical"):
+                some = logits[: options.sorted_rows]
+                sort = jax.jit(jax.vmap(functools.partial(by_sorting, name)))
+                theirs = seconds(functools.partial(sort, some, jnp.full(len(some), 0.5)), 3) / len(some)
+                line += f"{theirs * 1e6:>10.0f}{theirs / ours:>8.0f}"
+            print(line, flush=True)
+
+
+def start_with_baseline(config: EngineConfig) -> Service:
+    """One engine with both programs, so that they share weights, cache and threads."""
+    target = pick_target(jax.devices()[:1], config)
+    kernels, real = vocab_kernels(target), SamplerSet.sample
+
+    def sample(self: SamplerSet, logits: Array, records: Array, *rest: Array) -> Sampled:
+        def argmax_only() -> Sampled:
+            tokens = jnp.zeros(len(logits), jnp.int32)
+            if target.backend.name == "cpu":  # Our kernel, since XLA's slower argmax would flatter the samplers.
+                tokens = Looped().map(lambda read: kernels.argmax(read())[0], logits, tokens, rest[-1])
+            else:
+                tokens = jnp.argmax(logits, axis=1)
+            top = jnp.zeros((len(logits), MAX_LOGPROBS), jnp.float32)
+            return Sampled(tokens, records, top[:, 0], top.astype(jnp.int32), top)
+
+        return lax.cond(records[0, SEED_LOW] >= BASELINE_SEED, argmax_only, lambda: real(self, logits, records, *rest))
+
+    with mock.patch.object(SamplerSet, "sample", sample):
+        return Service(config, jax.devices()[:1])
+
+
+def step_seconds(service: Service, params: SamplingParams, seed: int, options: argparse.Namespace) -> list[float]:
+    """The times between tokens while every stream is decoding."""
+    arrivals: queue.SimpleQueue[tuple[int, float, Delta]] = queue.SimpleQueue()
+    jobs = []
+    for stream in range(options.streams):
+        one = dataclasses.replace(params, seed=seed + stream, max_tokens=options.tokens, ignore_eos=True)
+        jobs.append(service.prepare(("The", "In", "Once", "We")[stream % 4], one))
+    for stream, job in enumerate(jobs):
+        service.submit(job, lambda delta, stream=stream: arrivals.put((stream, time.perf_counter(), delta)))
+    times: list[list[float]] = [[] for _ in jobs]
+    for _ in range(options.streams * options.tokens):
+        stream, moment, delta = arrivals.get()
+        if delta.error:
+            raise delta.error
+        times[stream].append(moment)
+    all_started, first_ended = max(each[0] for each in times), min(each[-1] for each in times)
+    return np.diff([moment for moment in times[-1] if all_started <= moment <= first_ended]).tolist()
+
+
+def time_serving(options: argparse.Namespace) -> None:
+    config = EngineConfig(
+        model_id=options.model_id,
+        quantize_weights=not options.float_weights,
+        batch_size=options.streams,
+        max_cache_length=256,
+        token_buckets=str(options.streams),
+    )
+    baseline: list[float] = []
+    steps: dict[str, list[float]] = {name: [] for name in CASES}
+    ratios: dict[str, list[float]] = {name: [] for name in CASES}
+    with start_with_baseline(config) as service:
+
+        def measure(params: SamplingParams, seed: int) -> float:
+            return statistics.median(step_seconds(service, params, seed, options))
+
+        baseline.append(measure(CASES["greedy"], BASELINE_SEED))
+        for _ in range(options.rounds):
+            for name, params in CASES.items():  # Each run lies between two of the baseline, which cancels drift.
+                steps[name].append(measure(params, 0))
+                baseline.append(measure(CASES["greedy"], BASELINE_SEED))
+                ratios[name].append(statistics.mean(baseline[-2:]) / steps[name][-1])
+    print(f"{options.model_id}, {options.streams} streams; medians of {options.rounds} rounds")
+    print(f"{'sampler':<14}{'tokens/s':>9}{'of argmax':>11}  range")
+    print(f"{'argmax only':<14}{options.streams / statistics.median(baseline):>9.0f}")
+    for name, each in ratios.items():
+        rate = options.streams / statistics.median(steps[name])
+        print(f"{name:<14}{rate:>9.0f}{statistics.median(each):>11.3f}  {min(each):.2f} to {max(each):.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    modes = parser.add_subparsers(required=True)
+    kernels, serving = modes.add_parser("kernels"), modes.add_parser("serving")
+    kernels.set_defaults(run=time_kernels)
+    kernels.add_argument("--vocabularies", type=int, nargs="+", default=[32000, 128256, 256000])
+    kernels.add_argument("--spread", type=float, default=3.0, help="standard deviation of the logits")
+    kernels.add_argument("--sorted_rows", type=int, default=2, help="rows given to the sorting versions; 0 skips them")
+    serving.set_defaults(run=time_serving)
+    serving.add_argument("--model_id", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    serving.add_argument("--float_weights", action="store_true", help="bfloat16 weights instead of int8")
+    serving.add_argument("--rounds", type=int, default=5)
+    serving.add_argument("--tokens", type=int, default=8, help="length of each answer; at least 5")
+    for mode in (kernels, serving):
+        mode.add_argument("--streams", type=int, default=32)
+    options = parser.parse_args()
+    options.run(options)
+
+
+if __name__ == "__main__":
+    main()
