@@ -18,6 +18,8 @@ COMMANDS = {
     "serve": "Serve a model over JetStream's gRPC and OpenAI's HTTP protocol.",
     "interactive": "Chat with a model at the terminal, or answer lines from a pipe.",
     "plan": "Tell whether a model fits a TPU slice, without the slice.",
+    "list": "List the hub ids whose architectures are built in.",
+    "convert": "Write a checkpoint as one safetensors file, quantized if asked.",
     "tpu_check": "Check and tune the kernels on a real TPU.",
     "bench": "Measure a running server's throughput and latency.",
     "benchmark_offline": "Time prefill and decode steps, without a server.",
@@ -60,18 +62,27 @@ def _run(argv: list[str]) -> int:
         print(f"jpt {__version__}")
         return 0
 
-    # absl takes flags before the command too.
-    first = next((i for i, word in enumerate(argv) if not word.startswith("-")), 0)
-    command = argv.pop(first).replace("-", "_")
-    if command not in COMMANDS:
-        close = difflib.get_close_matches(command, COMMANDS, n=1)
-        hint = f"did you mean {close[0]}?" if close else f"begin with one of {', '.join(COMMANDS)}"
-        raise ConfigError(f"no command given; {hint}" if command[:1] == "_" else f"unknown command {command!r}; {hint}")
+    command = _pop_command(argv)
     if command == "plan":
         # Planning needs only the compiler. Left alone, libtpu would look for a TPU and a cloud metadata server.
         os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
     module = importlib.import_module(f"jetstream_pt.cli.{command}")
     return _with_help(module.main, argv, f"jpt {command}", COMMANDS[command])
+
+
+def _pop_command(argv: list[str]) -> str:
+    names = [word.replace("-", "_") for word in argv]
+    place = 0
+    if argv[0].startswith("-"):  # absl takes flags before the command too.
+        place = next((place for place, name in enumerate(names) if name in COMMANDS), -1)
+        if place < 0:
+            raise ConfigError(f"no command given; begin with one of {', '.join(COMMANDS)}")
+    elif names[0] not in COMMANDS:
+        close = difflib.get_close_matches(names[0], COMMANDS, n=1)
+        hint = f"did you mean {close[0]}?" if close else f"begin with one of {', '.join(COMMANDS)}"
+        raise ConfigError(f"unknown command {argv[0]!r}; {hint}")
+    del argv[place]
+    return names[place]
 
 
 def _with_help(command: Callable[[list[str]], int], argv: list[str], name: str, about: str) -> int:
