@@ -1,0 +1,123 @@
+"""Whether a model fits a slice, by the server's own sizing, and what would make it fit. Nothing here compiles."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from jetstream_pt import kernels, weights
+from jetstream_pt.config import EngineConfig
+from jetstream_pt.engine.memory import bytes_per_device, gib
+from jetstream_pt.engine.programs import Programs
+from jetstream_pt.engine.sizes import Sizes, derive_sizes
+from jetstream_pt.engine.startup import replica_devices
+from jetstream_pt.errors import ConfigError
+from jetstream_pt.models import Model
+from jetstream_pt.planning.compiler import compile_only_devices
+from jetstream_pt.planning.roofline import Roofline
+from jetstream_pt.planning.slices import CHIPS, Slice, slices_of
+from jetstream_pt.sampling import SamplerSet
+
+# From the least loss of quality to the most.
+_QUANTIZATIONS: tuple[dict[str, Any], ...] = (
+    {"quantize_weights": True},
+    {"quantize_weights": True, "quantize_kv_cache": True},
+    {"quantize_weights": True, "quantize_type": "int4_blockwise", "quantize_kv_cache": True},
+)
+
+
+@dataclass(frozen=True)
+class Fit:
+    """One replica on its share of a slice; the others are the same. Bytes are those of one device."""
+
+    config: EngineConfig
+    source: weights.ModelSource
+    slice: Slice
+    length: int  # Of the sequences that are counted.
+    target: kernels.Target
+    model: Model
+    cache_bytes_per_token: float
+    sizes: Sizes | None  # None if the server would refuse to start.
+
+    @property
+    def replicas(self) -> int:
+        return self.slice.devices // self.target.mesh.size
+
+    @property
+    def weight_bytes(self) -> int:
+        return bytes_per_device(self.model)
+
+    @property
+    def sequences(self) -> int:
+        """How many the pool of one replica holds."""
+        return (self.sizes.pages - 1) // -(-self.length // self.sizes.page_size) if self.sizes else 0
+
+    @property
+    def shortfall(self) -> str | None:
+        """Why it does not fit: there must be room for --batch_size sequences, or for one if that is unset."""
+        wanted, per_chip = self.config.batch_size or 1, self.slice.chip.devices
+        if self.sequences >= wanted:
+            return None
+        asked = self.config.paged_attention_total_num_pages
+        if asked and self.sizes:
+            return f"{asked} pages hold {self.sequences} sequences of {self.length} tokens, not {wanted}"
+        cache = f"{asked} pages" if asked else f"{wanted} x {self.length} tokens"
+        need = "" if asked else f" need {gib(per_chip * wanted * self.length * self.cache_bytes_per_token)} and"
+        return (
+            f"weights take {gib(per_chip * self.weight_bytes)} of a chip's "
+            f"{gib(per_chip * self.slice.bytes_per_device)}; {cache} of cache{need} do not fit in the rest"
+        )
+
+    @property
+    def roofline(self) -> Roofline:
+        return Roofline(
+            model=self.source.config,
+            chip=self.slice.chip,
+            devices=self.target.mesh.size,
+            weight_bytes=self.weight_bytes,
+            cache_bytes_per_token=self.cache_bytes_per_token,
+            int8_activations=self.config.quantize_activation,
+        )
+
+    def programs(self) -> Programs:
+        assert self.sizes is not None
+        samplers = SamplerSet(self.config, self.source.config.vocab_size, self.source.generation_config, self.target)
+        return Programs(self.model, samplers, self.sizes, self.target, self.config.quantize_kv_cache)
+
+
+def fit(config: EngineConfig, source: weights.ModelSource, slice_: Slice, length: int) -> Fit:
+    """Raises ConfigError for settings that no amount of memory would serve."""
+    target = kernels.pick_target(replica_devices(config, compile_only_devices(slice_))[0], config)
+    model = weights.abstract_model(source, config, target)
+    # With one page and endless memory, whatever is refused is not a matter of memory.
+    one_page = dataclasses.replace(config, paged_attention_total_num_pages=1)
+    page_size = derive_sizes(one_page, source.config, model, target, 1 << 60).page_size
+    page = kernels.abstract_pool(target, *model.kv_shape, page_size, 1, config.quantize_kv_cache)
+    try:
+        sizes = derive_sizes(config, source.config, model, target, slice_.bytes_per_device)
+    except ConfigError:
+        sizes = None
+    return Fit(config, source, slice_, length, target, model, bytes_per_device(page) / page_size, sizes)
+
+
+def remedies(failed: Fit) -> list[str]:
+    """Flags that make it fit: the mildest quantization, the smallest slice, and the batch that fits as it is."""
+
+    def fits(slice_: Slice, changes: dict[str, Any]) -> bool:
+        try:
+            config = dataclasses.replace(failed.config, **changes)
+            return fit(config, failed.source, slice_, failed.length).shortfall is None
+        except ConfigError:  # Such as a number of replicas that does not divide this slice.
+            return False
+
+    def flags(changes: dict[str, Any]) -> str:
+        return " ".join(f"--{name}" if value is True else f"--{name}={value}" for name, value in changes.items())
+
+    chip = failed.slice.chip
+    larger = [slice_ for slice_ in slices_of(chip) if slice_.chips > failed.slice.chips]
+    roomier = [each for other in CHIPS.values() if other.usable_gib > chip.usable_gib for each in slices_of(other)]
+    found = [
+        next((flags(changes) for changes in _QUANTIZATIONS if fits(failed.slice, changes)), None),
+        next((f"--topology={slice_.name}" for slice_ in larger + roomier if fits(slice_, {})), None),
+        f"--batch_size={failed.sequences}" if failed.sequences else None,
+    ]
+    return [remedy for remedy in found if remedy]

@@ -1,0 +1,159 @@
+"""Compiles the server's programs for a slice, and reports what they need of it."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from jetstream_pt import weights
+from jetstream_pt.config import EngineConfig
+from jetstream_pt.engine.memory import bytes_per_device, gib
+from jetstream_pt.errors import ConfigError
+from jetstream_pt.planning import hlo
+from jetstream_pt.planning.fit import Fit, fit, remedies
+from jetstream_pt.planning.slices import Slice
+
+VERSION = 1
+DEFAULT_LENGTH = 2048
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """From the chip's published peaks, not from a run. Sequences and tokens are those of the whole slice."""
+
+    sequences: int
+    prompt_length: int
+    decode_step_seconds: float
+    output_tokens_per_second: float
+
+
+@dataclass(kw_only=True)
+class Plan:
+    """The fields of `jpt plan --json`. Those that were not reached are None."""
+
+    version: int = VERSION
+    model: str
+    topology: str
+    chips: int
+    hosts: int
+    replicas: int
+    fits: bool
+    reason: str | None = None
+    remedies: list[str] = field(default_factory=list)
+    sequence_length: int
+    max_concurrent_sequences: int
+    hbm_per_chip_bytes: int  # What the plan uses: the next four.
+    weights_per_chip_bytes: int
+    pool_per_chip_bytes: int = 0
+    state_per_chip_bytes: int = 0
+    temporaries_per_chip_bytes: int = 0
+    hbm_limit_per_chip_bytes: int
+    slots: int | None = None
+    page_size: int | None = None
+    token_buckets: tuple[int, ...] | None = None
+    collectives_per_layer: dict[str, int] | None = None
+    programs: int | None = None
+    compile_seconds: float | None = None
+    compile_cpu_seconds: float | None = None
+    estimate: Estimate | None = None
+
+
+def make_plan(config: EngineConfig, slice_: Slice, length: int | None = None, prompt_length: int | None = None) -> Plan:
+    """Plans for sequences of `length` tokens, of which `prompt_length` are the prompt."""
+    for flag in ("draft_model_id", "is_disaggregated"):
+        if getattr(config, flag, None):
+            raise ConfigError(f"jpt plan covers one model with one pool on each replica: drop --{flag}")
+    source = weights.open_model(config, config_only=True)
+    longest = config.max_cache_length or source.config.max_positions
+    length = length or config.max_cache_length or min(DEFAULT_LENGTH, longest)
+    prompt_length = prompt_length or length // 2
+    if length > longest:
+        raise ConfigError(f"--sequence_length={length} is above the longest sequence, {longest} tokens")
+    if prompt_length >= length:
+        raise ConfigError(f"--prompt_length={prompt_length} leaves no answer in a sequence of {length} tokens")
+
+    fitted = fit(config, source, slice_, length)
+    per_chip = slice_.chip.devices
+    plan = Plan(
+        model=source.name,
+        topology=slice_.name,
+        chips=slice_.chips,
+        hosts=slice_.hosts,
+        replicas=fitted.replicas,
+        fits=False,
+        sequence_length=length,
+        max_concurrent_sequences=fitted.sequences * fitted.replicas,
+        hbm_per_chip_bytes=per_chip * fitted.weight_bytes,
+        weights_per_chip_bytes=per_chip * fitted.weight_bytes,
+        hbm_limit_per_chip_bytes=per_chip * slice_.bytes_per_device,
+    )
+    if fitted.shortfall:
+        plan.reason, plan.remedies = fitted.shortfall, remedies(fitted)
+        plan.pool_per_chip_bytes = int(per_chip * (config.batch_size or 1) * length * fitted.cache_bytes_per_token)
+    else:
+        plan.reason = _compile(fitted, plan)
+        plan.fits = plan.reason is None
+        plan.estimate = estimate(fitted, prompt_length) if plan.fits else None
+    plan.hbm_per_chip_bytes += plan.pool_per_chip_bytes + plan.state_per_chip_bytes + plan.temporaries_per_chip_bytes
+    return plan
+
+
+def estimate(fitted: Fit, prompt_length: int) -> Estimate:
+    assert fitted.sizes is not None
+    running, roofline = min(fitted.sequences, fitted.sizes.slots), fitted.roofline
+    rate = roofline.output_tokens_per_second(running, prompt_length, fitted.length)
+    return Estimate(
+        sequences=running * fitted.replicas,
+        prompt_length=prompt_length,
+        decode_step_seconds=roofline.step_seconds(running, (prompt_length + fitted.length) / 2),
+        output_tokens_per_second=rate * fitted.replicas,
+    )
+
+
+def working_bytes(compiled: Any) -> int:
+    """What a launch needs beside its arguments."""
+    memory = compiled.memory_analysis()
+    return int(memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes)
+
+
+def _compile(fitted: Fit, plan: Plan) -> str | None:
+    """Fills in the compiler's figures. Returns the reason if they show that the plan does not fit after all."""
+    programs, per_chip = fitted.programs(), fitted.slice.chip.devices
+    sizes, everything = programs.sizes, programs.all()
+    plan.slots, plan.page_size, plan.token_buckets = sizes.slots * fitted.replicas, sizes.page_size, sizes.token_buckets
+    plan.pool_per_chip_bytes = per_chip * bytes_per_device(programs.state.pool)
+    held = programs.state, [programs.masks(rows) for rows in sizes.row_buckets]
+    plan.state_per_chip_bytes = per_chip * bytes_per_device(held) - plan.pool_per_chip_bytes
+
+    started, cpu_started = time.perf_counter(), time.process_time()
+    try:
+        compiled: dict[tuple[str, int], Any] = {(each.kind, each.size): each.lower().compile() for each in everything}
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        plan.remedies = ["a lower --max_num_batched_tokens, --batch_size or --paged_attention_total_num_pages"]
+        return f"the compiler ran out of room: {str(error).splitlines()[0][:300]}"
+    plan.programs = len(everything)
+    plan.compile_seconds, plan.compile_cpu_seconds = time.perf_counter() - started, time.process_time() - cpu_started
+
+    counts = hlo.Module(compiled["step", sizes.token_buckets[0]].as_text()).collectives()
+    layers = fitted.source.config.layers
+    plan.collectives_per_layer = {kind: count // layers for kind, count in sorted(counts.items()) if count >= layers}
+
+    # One step's logits are still alive while the next step runs.
+    logits = compiled["head", sizes.row_buckets[-1]].memory_analysis().output_size_in_bytes
+    temporaries = logits + max(
+        working_bytes(each) for (kind, _), each in compiled.items() if not kind.startswith("allocate")
+    )
+    plan.temporaries_per_chip_bytes = per_chip * temporaries
+    code = sum(each.memory_analysis().generated_code_size_in_bytes for each in compiled.values())
+    plan.state_per_chip_bytes += per_chip * code
+
+    used = plan.weights_per_chip_bytes + plan.pool_per_chip_bytes + plan.state_per_chip_bytes + per_chip * temporaries
+    excess = used - plan.hbm_limit_per_chip_bytes
+    if excess <= 0:
+        return None
+    pages = sizes.pages - 2 - excess * sizes.pages // plan.pool_per_chip_bytes
+    plan.remedies = [f"--paged_attention_total_num_pages={pages}"] if pages > 0 else ["a lower --batch_size"]
+    return f"temporaries of {gib(per_chip * temporaries)} take a chip {gib(excess)} past its memory"

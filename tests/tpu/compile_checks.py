@@ -1,0 +1,278 @@
+"""Compiles the server's programs with the real TPU compiler, and checks what came out: `make tpu-compile`.
+
+No TPU is needed, but libtpu is, so `make test` does not collect this file.
+"""
+
+# ruff: noqa: E402
+from jetstream_pt.planning import compiler
+
+compiler.leave_hardware_alone()
+
+import dataclasses
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jetstream_pt import kernels, weights
+from jetstream_pt.cli.main import main
+from jetstream_pt.config import EngineConfig
+from jetstream_pt.kernels.tpu import TpuBackend
+from jetstream_pt.planning import upstream
+from jetstream_pt.planning.fit import fit
+from jetstream_pt.planning.hlo import Module, Shape
+from jetstream_pt.planning.plan import estimate, working_bytes
+from jetstream_pt.planning.slices import CHIPS, find_slice, slices_of
+from jetstream_pt.scheduling.buckets import bucket_for
+
+pytestmark = pytest.mark.timeout(900)
+
+
+def built_in(name, size, **flags):
+    return {"model_name": name, "size": size, **flags}
+
+
+def described(family, vocab_size, width, layers, heads, kv_heads, mlp_width, **more):
+    names = "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "intermediate_size"
+    sizes = dict(zip(names, (width, layers, heads, kv_heads, mlp_width), strict=True))
+    return {"architecture": {"model_type": family, "vocab_size": vocab_size, **sizes, **more}}
+
+
+INT8 = {"quantize_weights": True, "quantize_kv_cache": True}
+LLAMA_3_8B = built_in("llama-3", "8b")
+SMOLLM2 = described("llama", 49152, 960, 32, 15, 5, 2560, tie_word_embeddings=True, max_position_embeddings=8192)
+QWEN3_MOE = described(
+    "qwen3_moe",
+    151936,
+    2048,
+    48,
+    32,
+    4,
+    6144,
+    head_dim=128,
+    num_experts=128,
+    num_experts_per_tok=8,
+    moe_intermediate_size=768,
+)
+
+
+def quantized(kind, **flags):
+    return LLAMA_3_8B | {"quantize_weights": True, "quantize_type": kind, **flags}
+
+
+TARGETS = {
+    "llama-2-7b-int8-v5e-1": ("v5e-1", built_in("llama-2", "7b", **INT8)),
+    "llama-2-7b-int8-v5e-4": ("v5e-4", built_in("llama-2", "7b", **INT8)),
+    "llama-3-8b-v5e-8": ("v5e-8", LLAMA_3_8B),
+    "llama-3-8b-v6e-1": ("v6e-1", LLAMA_3_8B),
+    "llama-3.1-8b-128k-v6e-4": ("v6e-4", built_in("llama-3.1", "8b", max_cache_length=131072)),
+    "llama-3-70b-v5e-16": ("v5e-16", built_in("llama-3", "70b")),
+    "smollm2-v5e-1": ("v5e-1", SMOLLM2),
+}
+EXTENDED = {
+    "int4_per_channel": ("v5e-4", quantized("int4_per_channel")),
+    "int8_blockwise": ("v6e-4", quantized("int8_blockwise")),
+    "int4_blockwise": ("v5e-8", built_in("llama-2", "7b", quantize_weights=True, quantize_type="int4_blockwise")),
+    "int4_blocks_of_32": ("v5e-1", quantized("int4_blockwise", quantize_block_size=32)),
+    "int8_activations": ("v5e-8", quantized("int8_per_channel", quantize_activation=True, quantize_kv_cache=True)),
+    "excluded_layers": ("v5e-8", quantized("int8_per_channel", quantize_exclude_layers=("layers.0.feed_forward.w2",))),
+    "float32": ("v6e-4", LLAMA_3_8B | {"bf16_enable": False}),
+    "v4": ("v4-8", quantized("int4_blockwise", quantize_kv_cache=True)),
+    "v5p-two-hosts": ("v5p-16", built_in("llama-3.3", "70b")),
+    "v7x": ("v7x-8", built_in("llama-3", "70b", **INT8)),
+    "llama-2-13b": ("v5e-8", built_in("llama-2", "13b")),
+    "llama-3.2-1b": ("v6e-1", built_in("llama-3.2", "1b")),
+    "mistral-7b": ("v5e-4", described("mistral", 32000, 4096, 32, 32, 8, 14336, max_position_embeddings=32768)),
+    "qwen2.5-7b": ("v5e-8", described("qwen2", 152064, 3584, 28, 28, 4, 18944)),
+    "qwen3-32b": ("v6e-4", described("qwen3", 151936, 5120, 64, 64, 8, 25600)),
+    "gemma-2b": ("v5e-8", built_in("gemma", "2b", shard_on_batch=True)),
+    "gemma-7b": ("v5e-8", built_in("gemma", "7b")),
+    "gemma2-9b": ("v6e-1", described("gemma2", 256000, 3584, 42, 16, 8, 14336) | INT8),
+    "gemma3-27b": (
+        "v6e-4",
+        described("gemma3_text", 262208, 5376, 62, 32, 16, 21504, head_dim=128, sliding_window=1024),
+    ),
+    "mixtral": ("v5e-8", built_in("mixtral", "8x7b")),
+    "mixtral-int8-activations": ("v6e-4", built_in("mixtral", "8x7b", quantize_activation=True, **INT8)),
+    "qwen3-30b-a3b": ("v6e-4", QWEN3_MOE),
+    "qwen3-30b-a3b-int4": ("v6e-1", QWEN3_MOE | {"quantize_weights": True, "quantize_type": "int4_blockwise"}),
+}
+
+
+@pytest.fixture
+def fitted(tmp_path):
+    def fitted(topology, flags):
+        flags = dict(flags)
+        if "architecture" in flags:
+            (tmp_path / "config.json").write_text(json.dumps(flags.pop("architecture")))
+            flags["model_id"] = tmp_path
+        config = EngineConfig(**flags)
+        source = weights.open_model(config, config_only=True)
+        result = fit(config, source, find_slice(topology), config.max_cache_length or 2048)
+        assert result.shortfall is None
+        return result
+
+    return fitted
+
+
+def faults(fitted, program):
+    """What is wrong with a compiled program, by kind."""
+    compiled = program.lower().compile()
+    module, found = Module(compiled.as_text()), {}
+    if program.kind in ("step", "head"):
+        matrices = jax.tree.leaves(fitted.model, is_leaf=lambda node: isinstance(node, kernels.Matrix))
+        stacks = {Shape.of(matrix.values) for matrix in matrices if isinstance(matrix, kernels.Matrix)}
+        found["weight copies"] = module.weight_copies(stacks)
+    if program.kind == "step":
+        pool = {Shape.of(leaf) for leaf in jax.tree.leaves(program.arguments[1])}
+        found["pool not aliased"], found["pool copies"] = module.unaliased(pool), module.pool_copies(pool)
+        counts = module.collectives()
+        # The embedding may take one more. Any other kind of collective counts against the same allowance.
+        found["collectives"] = [dict(counts)] * (counts.total() > 2 * fitted.source.config.layers + 1)
+        if program.size <= bucket_for(fitted.sizes.token_buckets, fitted.sizes.slots):
+            needed = working_bytes(compiled)
+            found["temporaries"] = [needed] * (needed >= 0.03 * fitted.slice.bytes_per_device)
+    if program.kind in ("sample", "score"):
+        found["sorts"] = module.sorts(fitted.source.config.vocab_size)
+    return {kind: list(map(str, instances)) for kind, instances in found.items() if instances}
+
+
+def decode_programs(fitted):
+    """The step, the head and the samplers, for a token in every slot."""
+    programs, sizes = fitted.programs(), fitted.sizes
+    rows = sizes.row_buckets[-1]
+    return programs.step(bucket_for(sizes.token_buckets, sizes.slots)), programs.head(rows), programs.sample(rows)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_decode(fitted, name):
+    target = fitted(*TARGETS[name])
+    for program in decode_programs(target):
+        assert faults(target, program) == {}, program.name
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_every_bucket(fitted, name):
+    target = fitted(*TARGETS[name])
+    checked = {program.name for program in decode_programs(target)}
+    for program in target.programs().all():
+        assert program.name in checked or faults(target, program) == {}, program.name
+
+
+@pytest.mark.parametrize("name", EXTENDED)
+def test_extended(fitted, name):
+    target = fitted(*EXTENDED[name])
+    for program in decode_programs(target)[:2]:
+        assert faults(target, program) == {}, program.name
+
+
+# Each check must catch a real mistake, made in the real program.
+
+
+class WidensWeights(TpuBackend):
+    def matmul(self, x, matrix, layer):
+        widened = jax.lax.optimization_barrier(matrix.values.astype(x.dtype))
+        return super().matmul(x, dataclasses.replace(matrix, values=widened), layer)
+
+
+class ReducesOnceMore(TpuBackend):
+    def gate(self, gate, up, activation, live):
+        return jax.lax.psum(super().gate(gate, up, activation, live), kernels.AXIS)
+
+
+class ReadsTheOldPool(TpuBackend):
+    def attention(self, q, k, v, pool, first_page, spans, scoring, rotation):
+        out, written = super().attention(q, k, v, pool, first_page, spans, scoring, rotation)
+        return self.attend(out.reshape(len(q), -1, 128), pool, spans, scoring).reshape(out.shape), written
+
+
+@pytest.mark.parametrize(
+    ("backend", "expected"),
+    [
+        (WidensWeights, {"weight copies"}),
+        (ReducesOnceMore, {"collectives"}),
+        (ReadsTheOldPool, {"pool copies", "temporaries"}),
+    ],
+)
+def test_a_faulty_back_end_is_caught(fitted, monkeypatch, backend, expected):
+    monkeypatch.setattr("jetstream_pt.kernels.tpu.backend.TpuBackend", backend)
+    target = fitted("v5e-8", quantized("int8_per_channel", paged_attention_total_num_pages=512))
+    assert set(faults(target, target.programs().step(16))) >= expected
+
+
+def test_a_pool_that_is_not_donated_is_caught(fitted):
+    target = fitted("v5e-8", LLAMA_3_8B | {"paged_attention_total_num_pages": 512})
+    assert "pool not aliased" in faults(target, dataclasses.replace(target.programs().step(16), donated=()))
+
+
+def test_a_sorting_sampler_is_caught(fitted):
+    target = fitted("v5e-1", built_in("llama-2", "tiny"))
+    sample = target.programs().sample(1)
+    sorts = dataclasses.replace(sample, function=lambda *arguments: jnp.sort(arguments[2]), results=None, donated=())
+    assert "sorts" in faults(target, sorts)
+
+
+def test_gathered_weights_are_caught():
+    mesh = Mesh(np.array(compiler.compile_only_devices(find_slice("v5e-4"))), ("x",))
+    stack = jax.ShapeDtypeStruct((2, 1024, 1024), jnp.bfloat16, sharding=NamedSharding(mesh, PartitionSpec(None, "x")))
+    gather = jax.jit(lambda stack: stack[1], out_shardings=NamedSharding(mesh, PartitionSpec()))
+    copies = Module(gather.lower(stack).compile().as_text()).weight_copies({Shape.of(stack)})
+    assert "all-gather" in {copy.opcode for copy in copies}
+
+
+# The planner.
+
+
+@pytest.mark.parametrize("chip", CHIPS.values(), ids=CHIPS)
+def test_slices_agree_with_the_compiler(chip):
+    for slice_ in slices_of(chip):
+        assert len(compiler.compile_only_devices(slice_)) == slice_.devices
+    slice_ = slices_of(chip)[0]
+    sharding = NamedSharding(Mesh(np.array(compiler.compile_only_devices(slice_)[:1]), ("x",)), PartitionSpec())
+
+    def hold(size):
+        array = jax.ShapeDtypeStruct((size >> 22, 1024, 1024), jnp.float32, sharding=sharding)
+        jax.jit(lambda array: array[0, 0] + 1).lower(array).compile()
+
+    hold(slice_.bytes_per_device - (16 << 20))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED"):
+        hold(slice_.bytes_per_device + (32 << 20))
+
+
+@pytest.mark.parametrize("row", upstream.ROWS, ids=str)
+def test_capacity_and_estimate_reach_upstreams_measurements(row):
+    fitted = row.fit()
+    assert fitted.sequences * fitted.replicas >= row.batch
+    assert estimate(fitted, row.length // 2).output_tokens_per_second >= row.tokens_per_second
+
+
+def plan(capsys, *flags):
+    status = main(["plan", "--json", *flags])
+    return status, json.loads(capsys.readouterr().out)
+
+
+def test_a_model_that_does_not_fit_is_told_what_would(capsys):
+    flags = ["--model_name=llama-2", "--size=7b", "--batch_size=96", "--max_cache_length=2048", "--topology=v5e-1"]
+    status, report = plan(capsys, *flags)
+    assert (status, report["fits"], report["max_concurrent_sequences"]) == (2, False, 2)
+    assert report["remedies"] == ["--topology=v5e-8", "--batch_size=2"]
+    assert report["hbm_per_chip_bytes"] > 96 * 2**30 > report["hbm_limit_per_chip_bytes"]
+
+    status, report = plan(capsys, "--model_id=meta-llama/Llama-2-13b-hf", "--topology=v5e-1")
+    assert (status, report["remedies"]) == (2, ["--quantize_weights", "--topology=v5e-4"])
+
+
+def test_a_plan_for_replicas_on_several_hosts(capsys):
+    flags = ["--topology=v5e-16", "--data_parallel_size=2", "--batch_size=16", "--token_buckets=16"]
+    status, report = plan(capsys, "--model_name=llama-3", "--size=8b", *flags)
+    assert (status, report["fits"], report["hosts"], report["slots"]) == (0, True, 4, 32)
+    assert report["collectives_per_layer"] == {"all-reduce": 2}
+    assert report["weights_per_chip_bytes"] == pytest.approx(8.03e9 * 2 / 8, rel=0.01)
+    sequence_bytes = 2048 * 32 * 2 * 128 * 2
+    assert report["max_concurrent_sequences"] / 2 == pytest.approx(
+        report["pool_per_chip_bytes"] / sequence_bytes, abs=1.1
+    )
+    assert 0.95 < report["hbm_per_chip_bytes"] / report["hbm_limit_per_chip_bytes"] <= 1
