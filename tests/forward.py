@@ -42,3 +42,9 @@ def logits_of(folder="", devices=1, tokens=TOKENS, chunk=12, tensors=None, **fla
         assert logits.dtype == jnp.float32
         results.append(np.asarray(logits)[:, : source.config.vocab_size])
     return np.concatenate(results)
+
+
+def assert_same_weights(first, second):
+    """Of two results of `load`."""
+    for one, other in zip(jax.tree.leaves(first[2]), jax.tree.leaves(second[2]), strict=True):
+        np.testing.assert_array_equal(one, other, strict=True)

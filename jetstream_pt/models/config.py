@@ -1,5 +1,6 @@
 """The settings of the one decoder. A model family is a way of filling them in."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -50,6 +51,10 @@ class ModelConfig:
     @property
     def layers(self) -> int:
         return len(self.layer_kinds)
+
+    @property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.weights().values()))
 
     def shapes(self, layer: int | None) -> dict[str, tuple[int, ...]]:
         """The weights of one layer, or with None those outside the layers, by role. Matrices are [out, in]."""

@@ -5,10 +5,14 @@ from typing import Protocol
 import jax
 
 from jetstream_pt.kernels import Pool, Spans
+from jetstream_pt.models.config import ModelConfig
 
 
 class Model(Protocol):
     """A pytree whose leaves are the weights."""
+
+    @property
+    def config(self) -> ModelConfig: ...
 
     @property
     def kv_shape(self) -> tuple[int, int, int]:

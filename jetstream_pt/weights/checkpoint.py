@@ -1,8 +1,6 @@
 """A checkpoint's tensors by role, in one layout whatever the format: [out, in], rope pairs half a head apart."""
 
-import functools
 import logging
-import zlib
 from collections.abc import Iterator, Mapping
 from typing import Protocol
 
@@ -13,7 +11,7 @@ from jetstream_pt.kernels import Quantization
 from jetstream_pt.models import ModelConfig
 from jetstream_pt.weights import formats, names
 from jetstream_pt.weights.names import Key, Names
-from jetstream_pt.weights.precision import Weight
+from jetstream_pt.weights.precision import Weight, flags_for
 from jetstream_pt.weights.tensors import Stored
 
 logger = logging.getLogger(__name__)
@@ -24,16 +22,14 @@ _FOREIGN = {"qweight": "AWQ or GPTQ", "weight_scale_inv": "FP8", "weight_packed"
 
 
 class Tensors(Protocol):
-    def name(self, key: Key) -> str: ...
-
     def vector(self, key: Key) -> np.ndarray:
         """In float32."""
 
-    def matrices(self, key: Key) -> Iterator[Weight]:
-        """One matrix, or one for each expert."""
+    def matrices(self, key: Key, quantization: Quantization | None) -> Iterator[Weight]:
+        """One matrix, or one for each expert, in the given format."""
 
     def column_scale(self) -> np.ndarray | None:
-        """What multiplies each column of the embedding, if it was quantized that way."""
+        """What multiplies each column of the embedding while that is held quantized."""
 
 
 class Checkpoint:
@@ -51,16 +47,47 @@ class Checkpoint:
             self._check(key)
         self._check_leftovers(aliases)
 
-    def name(self, key: Key) -> str:
-        return self._names[key]
-
     def dtype(self, key: Key) -> str:
         return self._tensors[self._names[key]].dtype
 
     def vector(self, key: Key) -> np.ndarray:
         return self._half_split(key, self._read(self._names[key]).astype(np.float32))
 
-    def matrices(self, key: Key) -> Iterator[Weight]:
+    def matrices(self, key: Key, quantization: Quantization | None) -> Iterator[Weight]:
+        for weight in self._stored(key):
+            if not weight.fits(quantization):
+                raise ConfigError(f"{self._where} is already quantized in another way: use {self._own_flags(key)}")
+            weight = weight.in_format(quantization)
+            if quantization is None and self._by_column(key):
+                np.multiply(weight.values, self._read(self._names[key] + names.SCALE_SUFFIX), out=weight.values)
+            yield weight
+
+    def column_scale(self) -> np.ndarray | None:
+        key = ("embedding", None)
+        return self._read(self._names[key] + names.SCALE_SUFFIX).astype(np.float32) if self._by_column(key) else None
+
+    def warn_of_changes(self, wanted: Mapping[Key, Quantization | None]) -> None:
+        """Says so if a quantized checkpoint is about to be held otherwise than it was made."""
+        quantized = [key for key in wanted if self.dtype(key) == "int8"]
+        if quantized and not any(wanted.values()):
+            flags = self._own_flags(quantized[-1])
+            logger.warning(
+                "%s is quantized, and is being widened to floats; to keep it small, use %s", self._where, flags
+            )
+        elif quantized and (kept := [key for key in wanted if wanted[key] and self.dtype(key) != "int8"]):
+            logger.warning(
+                "%s keeps %s in floating point, but it is being quantized; see --quantize_exclude_layers",
+                self._where,
+                self._names[kept[0]],
+            )
+
+    def _own_flags(self, key: Key) -> str:
+        """Not every writer records its format, but the tensors show it. The embedding and head may have more bits."""
+        layers = (each for each in self._shapes if each[1] is not None and self.dtype(each) == "int8")
+        weight = next(self._stored(next(layers, key)))
+        return flags_for(Quantization(4 if weight.fits(Quantization(4, weight.block)) else 8, weight.block))
+
+    def _stored(self, key: Key) -> Iterator[Weight]:
         name, (outputs, inputs) = self._names[key], self._shapes[key][-2:]
         values, block = self._read(name), self._block(key)
         if values.dtype != np.int8:
@@ -75,10 +102,6 @@ class Checkpoint:
             values, scales = values.reshape(-1, outputs, inputs), scales.reshape(-1, outputs, 1)
         for matrix, scale in zip(values, scales.astype(np.float32), strict=True):
             yield Weight(np.ascontiguousarray(self._half_split(key, matrix)), self._half_split(key, scale), block)
-
-    def column_scale(self) -> np.ndarray | None:
-        key = ("embedding", None)
-        return self._read(self._names[key] + names.SCALE_SUFFIX).astype(np.float32) if self._by_column(key) else None
 
     def _find(self, key: Key, aliases: Names) -> str:
         candidates = aliases.all(key)
@@ -162,41 +185,3 @@ def _is_finite(array: np.ndarray) -> bool:
     size, infinity = array.itemsize, _INFINITY[array.dtype.name]
     sign = 1 << (8 * size - 1)
     return int(array.view(f"i{size}").max()) < infinity and int(array.view(f"u{size}").max()) < sign + infinity
-
-
-class RandomWeights:
-    """Seeded weights that every format holds exactly, so that even a large model needs no time to quantize."""
-
-    _SPREAD = 4.32  # Standard deviation of the integers from -7 to 7.
-
-    def __init__(self, model: ModelConfig) -> None:
-        self._model, self._shapes, self._names = model, model.weights(), Names(model)
-
-    @functools.cached_property
-    def _noise(self) -> np.ndarray:
-        # A prime length keeps the rows of a matrix from repeating.
-        return np.random.default_rng(0).integers(-7, 8, 1_000_003, np.int8)
-
-    def name(self, key: Key) -> str:
-        return self._names.native(key)
-
-    def vector(self, key: Key) -> np.ndarray:
-        return np.full(self._shapes[key], 0 if key[0].endswith("_bias") else 1 - self._model.norm_offset, np.float32)
-
-    def matrices(self, key: Key) -> Iterator[Weight]:
-        *experts, outputs, inputs = self._shapes[key]
-        scale = 2.0 ** round(np.log2(inputs**-0.5 / self._SPREAD))
-        for expert in range(experts[0] if experts else 1):
-            noise = np.roll(self._noise, zlib.crc32(f"{key} {expert}".encode()))
-            yield Weight(np.resize(noise, (outputs, inputs)), np.full((outputs, 1), scale, np.float32))
-
-    def column_scale(self) -> None:
-        return None
-
-
-def convert_weight(tensors: Tensors, key: Key, weight: Weight, quantization: Quantization | None) -> Weight:
-    """One of `tensors.matrices(key)` in the given format."""
-    weight = weight.in_format(tensors.name(key), quantization)
-    if key[0] == "embedding" and quantization is None and (columns := tensors.column_scale()) is not None:
-        np.multiply(weight.values, columns, out=weight.values)
-    return weight

@@ -67,11 +67,13 @@ def listing(folder: str) -> list[str] | None:
 
 
 def read_bytes(path: str, limit: int) -> bytes:
+    data = bytearray()
     with reading(path) as file:
-        data = file.read(limit + 1)
-    if len(data) > limit:
-        raise ConfigError(f"{path} is larger than the limit of {limit:,} bytes")
-    return data
+        while chunk := file.read(1 << 20):
+            data += chunk
+            if len(data) > limit:
+                raise ConfigError(f"{path} is larger than the limit of {limit:,} bytes")
+    return bytes(data)
 
 
 def read_json(path: str) -> dict[str, Any]:

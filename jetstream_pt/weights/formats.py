@@ -17,7 +17,6 @@ SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")
 SUFFIXES = (".safetensors", ".pth", ".ckpt", ".pt")
 
 VERSION_KEY, VERSION = "jetstream_pt.format_version", "1"
-QUANTIZE_TYPE_KEY = "jetstream_pt.quantize_type"
 
 _NORM_TOLERANCE = 1e-2  # Meta's shards each hold a copy of every norm, and the copies drift in training.
 

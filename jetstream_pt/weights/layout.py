@@ -20,13 +20,9 @@ class Layout:
     def __init__(self, model: ModelConfig, config: EngineConfig, target: Target) -> None:
         self.model, self.target = model, target
         self.heads = HeadLayout.fit(model, target.mesh.size)
-        quantization = None
-        if config.quantize_weights:
-            quantization = precision.parse_type(
-                config.quantize_type, config.quantize_block_size, config.quantize_activation
-            )
-        self.formats = precision.choose_formats(model, quantization, config.quantize_exclude_layers)
-        self._block = quantization and quantization.block
+        self.formats = precision.choose_formats(model, config)
+        quantization = precision.requested(config)
+        self._block = quantization.block if quantization else None
         self._splits = sharding.read_splits(model, config, target.mesh.size)
 
     def assemble(

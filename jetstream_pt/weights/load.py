@@ -1,7 +1,6 @@
 """Builds a model on its devices, one tensor at a time, or just describes what that would give."""
 
 import logging
-import math
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,8 +15,9 @@ from jetstream_pt.config import EngineConfig
 from jetstream_pt.kernels import Matrix, MatrixSpec, Target
 from jetstream_pt.models import Model
 from jetstream_pt.weights import formats, names
-from jetstream_pt.weights.checkpoint import Checkpoint, RandomWeights, Tensors, convert_weight
+from jetstream_pt.weights.checkpoint import Checkpoint, Tensors
 from jetstream_pt.weights.layout import COLUMN_SCALE, Layers, Layout
+from jetstream_pt.weights.random_weights import RandomWeights
 from jetstream_pt.weights.source import ModelSource
 from jetstream_pt.weights.tensors import Stored
 
@@ -49,7 +49,8 @@ def load_model(
     else:
         path = source.fetch_weights()
         checkpoint = Checkpoint(formats.read_checkpoint(path, model), model, path)
-    with progress_bar("Loading weights", sum(map(math.prod, model.weights().values()))) as bar:
+        checkpoint.warn_of_changes(layout.formats)
+    with progress_bar("Loading weights", model.parameters) as bar:
         loader = _Loader(layout, checkpoint, bar.update)
         return layout.assemble(loader.matrix, loader.vectors)
 
@@ -70,10 +71,9 @@ class _Loader:
         layout, checkpoint = self._layout, self._checkpoint
         builder = kernels.MatrixBuilder(layout.target, spec)
         for index, layer in enumerate(layers):
-            for expert, weight in enumerate(checkpoint.matrices((role, layer))):
+            # Rounding comes before padding, so that the number of devices cannot change it.
+            for expert, weight in enumerate(checkpoint.matrices((role, layer), layout.formats[role, layer])):
                 self._advance(weight.values.size)
-                # Rounding comes before padding, so that the number of devices cannot change it.
-                weight = convert_weight(checkpoint, (role, layer), weight, layout.formats[role, layer])
                 weight = layout.heads.arrange(role, weight if spec.quantization else weight.real())
                 builder.add(index, weight.values, weight.scales, expert=expert)
                 del weight

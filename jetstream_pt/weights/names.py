@@ -1,6 +1,8 @@
 """The names that checkpoints, sharding files and flags give to each weight."""
 
+import difflib
 import re
+from collections.abc import Collection
 
 from jetstream_pt.models import ModelConfig
 
@@ -48,6 +50,12 @@ def wildcard(name: str) -> tuple[str, int | None]:
     """`name` with a star for its layer number, and that number."""
     match = _LAYER.match(name)
     return (f"layers.*.{name[match.end() :]}", int(match[1])) if match else (name, None)
+
+
+def nearest(name: str, known: Collection[str]) -> str:
+    if f"{name}.weight" in known:
+        return f"{name}.weight"
+    return difflib.get_close_matches(name[:200], known, n=1, cutoff=0)[0]
 
 
 def of_expert(role: str, layer: int, expert: int | str) -> tuple[str, ...]:

@@ -1,6 +1,5 @@
 """Which matrices are quantized, and how."""
 
-import difflib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jetstream_pt import kernels
+from jetstream_pt.config import EngineConfig
 from jetstream_pt.errors import ConfigError
 from jetstream_pt.kernels import Quantization
 from jetstream_pt.models import ModelConfig
@@ -25,34 +25,42 @@ class Weight(NamedTuple):
     def real(self) -> "Weight":
         if self.scales is None:
             return self
+        if self.block is None:
+            return Weight(self.values * self.scales)
         return Weight(kernels.dequantize(self.values, self.scales, Quantization(8, self.block)))
 
-    def in_format(self, name: str, quantization: Quantization | None) -> "Weight":
-        """Quantizes floats. Integers are never rounded a second time: they fit the format or are refused."""
+    def fits(self, quantization: Quantization | None) -> bool:
+        """Whether the format can take it. Integers are never rounded a second time."""
+        if quantization is None or self.scales is None:
+            return True
+        if self.block and (quantization.block is None or self.block % quantization.block):
+            return False
+        return quantization.bits == 8 or bool(self.values.min() >= -8 and self.values.max() <= 7)
+
+    def in_format(self, quantization: Quantization | None) -> "Weight":
         if quantization is None:
             return self.real()
         if self.scales is None:
             return Weight(*kernels.quantize(self.values, quantization), quantization.block)
-        fits = quantization.bits == 8 or (self.values.min() >= -8 and self.values.max() <= 7)
-        if not fits or (self.block and self.block % (quantization.block or self.block + 1)):
-            bits = quantization.bits if fits else 8
-            kind = f"blockwise --quantize_block_size={self.block}" if self.block else "per_channel"
-            raise ConfigError(
-                f"tensor {name} is already quantized in another way: use --quantize_type=int{bits}_{kind}"
-            )
         starts = np.arange(quantization.blocks(self.values.shape[1])) * (quantization.block or 0)
         return Weight(self.values, self.scales[:, starts // (self.block or self.values.shape[1])], quantization.block)
 
 
-def parse_type(quantize_type: str, block: int, activations: bool = False) -> Quantization:
-    bits, grouping = quantize_type.split("_", 1)
-    return Quantization(4 if bits == "int4" else 8, block if grouping == "blockwise" else None, activations)
+def requested(config: EngineConfig) -> Quantization | None:
+    if not config.quantize_weights:
+        return None
+    block = config.quantize_block_size if config.quantize_type.endswith("blockwise") else None
+    return Quantization(4 if config.quantize_type.startswith("int4") else 8, block, config.quantize_activation)
 
 
-def choose_formats(
-    model: ModelConfig, quantization: Quantization | None, exclude: Sequence[str]
-) -> dict[Key, Quantization | None]:
+def flags_for(quantization: Quantization) -> str:
+    kind = f"blockwise --quantize_block_size={quantization.block}" if quantization.block else "per_channel"
+    return f"--quantize_weights --quantize_type=int{quantization.bits}_{kind}"
+
+
+def choose_formats(model: ModelConfig, config: EngineConfig) -> dict[Key, Quantization | None]:
     """The format of every matrix; None is floating point."""
+    quantization = requested(config)
     matrices = [key for key, shape in model.weights().items() if len(shape) > 1]
     formats = dict.fromkeys(matrices, quantization)
     if quantization:
@@ -61,7 +69,7 @@ def choose_formats(
         if not model.tied_head:
             formats["head", None] = replace(quantization, bits=8)
         formats |= {key: None for key in matrices if key[0] == "router"}
-    return formats | dict.fromkeys(_excluded(model, matrices, exclude))
+    return formats | dict.fromkeys(_excluded(model, matrices, config.quantize_exclude_layers))
 
 
 def _excluded(model: ModelConfig, matrices: list[Key], exclude: Sequence[str]) -> set[Key]:
@@ -79,7 +87,7 @@ def _excluded(model: ModelConfig, matrices: list[Key], exclude: Sequence[str]) -
     excluded = set()
     for name in exclude:
         if names.plain(name) not in modules:
-            (nearest,) = difflib.get_close_matches(name[:200], modules, n=1, cutoff=0)
+            nearest = names.nearest(name, modules)
             raise ConfigError(f"--quantize_exclude_layers: no matrix is in a module {name!r}; the nearest is {nearest}")
         excluded |= modules[names.plain(name)]
     return excluded

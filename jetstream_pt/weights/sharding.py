@@ -1,6 +1,5 @@
 """What a sharding file means: which dimension of each matrix is split over the devices."""
 
-import difflib
 import logging
 import re
 
@@ -28,7 +27,7 @@ _BLOCKWISE_AXES: Axes = {0: "in", 2: "out"}  # Stored as [input blocks, block, o
 
 def read_splits(model: ModelConfig, config: EngineConfig, devices: int) -> dict[Key, Split]:
     """The split of every matrix. The file is checked in full even where one device makes it moot."""
-    blockwise = config.quantize_weights and config.quantize_type.endswith("blockwise")
+    blockwise = config.quantize_weights and "blockwise" in config.quantize_type
     name = FAMILIES[model.family].sharding
     name += "-blockwise-quant" if blockwise and name == "llama" else ""
     default = str(sharding_file.default_folder() / f"{name}.yaml")
@@ -113,7 +112,7 @@ class _Rules:
         if _UNUSED.fullmatch(pattern):
             return
         if pattern not in self._names.roles:
-            (nearest,) = difflib.get_close_matches(pattern, self._names.roles, n=1, cutoff=0)
+            nearest = names.nearest(pattern, self._names.roles)
             nearest = nearest.replace("*", "*" if layer is None else str(layer)) + names.SCALE_SUFFIX * scale
             raise self.error(entry.line, f"unknown weight {entry.name!r}; the nearest is {nearest}")
         if layer is not None and layer >= self._model.layers:

@@ -24,6 +24,7 @@ class ModelSource:
     tokenizer_path: str | None
     generation_config: dict[str, Any]
     eos_ids: frozenset[int]
+    folder: str | None  # Where the configuration came from; None for a built-in architecture.
     # Gives the file or folder of the weights, after downloading them if need be. None stands for random weights.
     fetch_weights: Callable[[], str] | None = field(repr=False)
 
@@ -62,11 +63,12 @@ def open_model(config: EngineConfig, *, config_only: bool = False) -> ModelSourc
         tokenizer_path=None if config_only else _tokenizer(config, folder or weights),
         generation_config=generation,
         eos_ids=frozenset(token for token in eos if 0 <= token < model.vocab_size),
+        folder=folder,
         fetch_weights=None if random else fetch_weights,
     )
 
 
-def read_architecture(folder: str) -> Fields | None:
+def _read_architecture(folder: str) -> Fields | None:
     """The configuration in a folder, in the form of config.json."""
     present = files.listing(folder) or []
     for name in ("config.json", "params.json"):
@@ -90,7 +92,7 @@ def _architecture(config: EngineConfig, folder: str | None) -> Fields:
     if folder is None:
         name, size = catalog.HUB_IDS[config.model_id] if config.model_id else (config.model_name, config.size)
         return catalog.built_in(name, size)[1]
-    if fields := read_architecture(folder):
+    if fields := _read_architecture(folder):
         return fields
     if config.model_id in catalog.HUB_IDS:
         return _architecture(config, None)

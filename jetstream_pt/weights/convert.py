@@ -1,0 +1,196 @@
+"""Writes any checkpoint that can be loaded as one file with jetstream-pytorch's names, quantized if asked."""
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import secrets
+from collections.abc import Callable, Iterator, Mapping
+from typing import IO
+
+import numpy as np
+
+from jetstream_pt.config import EngineConfig
+from jetstream_pt.errors import ConfigError
+from jetstream_pt.kernels import Quantization
+from jetstream_pt.models import ModelConfig, catalog
+from jetstream_pt.weights import files, formats, hub, names, precision
+from jetstream_pt.weights.checkpoint import Checkpoint
+from jetstream_pt.weights.load import progress_bar
+from jetstream_pt.weights.names import Key, Names
+from jetstream_pt.weights.safetensors_file import write_safetensors
+from jetstream_pt.weights.source import MAX_TOKENIZER_BYTES, ModelSource, open_model
+
+TensorLayout = dict[str, tuple[tuple[int, ...], str]]
+
+
+def convert(config: EngineConfig, output: str, *, safetensors: bool = True, float32: bool = False) -> str:
+    """Gives the path of the weights. Serving them gives the same logits as quantizing while loading."""
+    source = open_model(config)
+    if source.fetch_weights is None:
+        raise ConfigError("there are no weights to convert: set --input_checkpoint_dir or --model_id")
+    wanted = precision.choose_formats(source.config, config)
+    name = "model.safetensors" if safetensors else "consolidated.00.pth"
+    present = files.listing(output) or []
+    if others := [
+        file for file in present if file != name and file.endswith((*formats.SUFFIXES, *formats.INDEX_FILES))
+    ]:
+        raise ConfigError(f"{output} already holds another checkpoint ({others[0]}); choose an empty folder")
+    path = source.fetch_weights()
+    if _same_place(files.join(output, name), formats.weight_files(path)[0]):
+        raise ConfigError(f"the output would overwrite the input, {path}; choose another folder")
+
+    checkpoint = Checkpoint(formats.read_checkpoint(path, source.config), source.config, path)
+    tensors = _NativeTensors(source.config, checkpoint, wanted, float32)
+    metadata = {
+        formats.VERSION_KEY: formats.VERSION,
+        "jetstream_pt.quantize_type": config.quantize_type if config.quantize_weights else "none",
+    }
+    if (quantization := precision.requested(config)) and quantization.block:
+        metadata["jetstream_pt.quantize_block_size"] = str(quantization.block)
+    small = _small_files(source, config)
+    with _staging(output) as create, progress_bar("Converting weights", source.config.parameters) as bar:
+        with create(name) as file:
+            if safetensors:
+                write_safetensors(file, tensors.layout, tensors.arrays(bar.update), metadata)
+            else:
+                digest = _write_torch(file, tensors.layout, tensors.arrays(bar.update), metadata)
+                small["checklist.chk"] = f"{digest}  {name}\n".encode()
+        for other, data in small.items():
+            with create(other) as file:
+                file.write(data)
+    return files.join(output, name)
+
+
+class _NativeTensors:
+    """The names, shapes and types of the output, which are known before any tensor is read, and then its arrays."""
+
+    def __init__(
+        self, model: ModelConfig, checkpoint: Checkpoint, wanted: Mapping[Key, Quantization | None], float32: bool
+    ) -> None:
+        self._model, self._checkpoint, self._wanted, self._names = model, checkpoint, wanted, Names(model)
+        self._column_scale = checkpoint.column_scale()
+        self.layout: TensorLayout = {}
+        for key, shape in model.weights().items():
+            name, quantization, stored = self._names.native(key), wanted.get(key), checkpoint.dtype(key)
+            if quantization is None:
+                self.layout[name] = (shape, "float32" if float32 or stored == "int8" else stored)
+                continue
+            *experts, outputs, inputs = shape
+            if quantization.block:
+                blocks = quantization.blocks(inputs)
+                shape, scale = (
+                    (*experts, blocks, quantization.block, outputs),
+                    ((*experts, blocks, outputs), "bfloat16"),
+                )
+            elif key[0] == "embedding":
+                # A flat vector would mean one scale per column.
+                scale = ((outputs, 1) if self._column_scale is None else (inputs,), "float32")
+            else:
+                scale = (shape[:-1], "float32")
+            self.layout[name], self.layout[name + names.SCALE_SUFFIX] = (shape, "int8"), scale
+
+    def arrays(self, advance: Callable[[int], object]) -> Iterator[np.ndarray]:
+        for key, shape in self._model.weights().items():
+            if len(shape) == 1:
+                yield self._interleaved(key, self._checkpoint.vector(key))
+            else:
+                yield from self._matrix(key)
+            advance(math.prod(shape))
+
+    def _matrix(self, key: Key) -> Iterator[np.ndarray]:
+        values, scales = [], []
+        for weight in self._checkpoint.matrices(key, self._wanted[key]):
+            values.append(self._interleaved(key, weight.values))
+            if weight.scales is not None:
+                scales.append(self._interleaved(key, weight.scales))
+            if weight.block:
+                values[-1] = np.pad(values[-1], ((0, 0), (0, -values[-1].shape[1] % weight.block))).T
+                scales[-1] = scales[-1].T
+        yield values[0] if len(values) == 1 else np.stack(values)
+        if scales:
+            yield self._column_scale if key[0] == "embedding" and self._column_scale is not None else np.stack(scales)
+
+    def _interleaved(self, key: Key, array: np.ndarray) -> np.ndarray:
+        if not names.is_interleaved(self._names.native(key)):
+            return array
+        return array.reshape(-1, 2, self._model.head_dim // 2, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
+
+
+def _small_files(source: ModelSource, config: EngineConfig) -> dict[str, bytes]:
+    """The configuration and tokenizer, which make the output a model folder."""
+    found = {}
+    if tokenizer := source.tokenizer_path:
+        if files.listing(tokenizer) is None:
+            found["tokenizer.json" if tokenizer.endswith(".json") else "tokenizer.model"] = tokenizer
+        else:
+            found |= _present(tokenizer, set(hub.SMALL_FILES) - {"config.json", "generation_config.json"})
+    if source.folder:
+        found |= _present(source.folder, {"config.json", "generation_config.json", "params.json"})
+    small = {name: files.read_bytes(path, MAX_TOKENIZER_BYTES) for name, path in found.items()}
+    if not small.keys() & {"config.json", "params.json"}:
+        name, size = catalog.HUB_IDS.get(config.model_id, (config.model_name, config.size))
+        small["config.json"] = json.dumps(catalog.built_in(name, size)[1].values, indent=2).encode()
+    return small if "params.json" in small else small | {"params.json": small["config.json"]}
+
+
+def _present(folder: str, wanted: set[str]) -> dict[str, str]:
+    return {name: files.join(folder, name) for name in files.listing(folder) or [] if name in wanted}
+
+
+def _same_place(first: str, second: str) -> bool:
+    return first == second or (os.path.exists(first) and os.path.exists(second) and os.path.samefile(first, second))
+
+
+@contextlib.contextmanager
+def _staging(folder: str) -> Iterator[Callable[[str], contextlib.AbstractContextManager[IO[bytes]]]]:
+    """Files are written under hidden names, and take their own, the first last, only when all are complete."""
+    system, inner = files.filesystem(folder)
+    staged: dict[str, str] = {}
+
+    @contextlib.contextmanager
+    def create(name: str) -> Iterator[IO[bytes]]:
+        staged[name] = files.join(inner, f".{name}.{secrets.token_hex(4)}.partial")
+        with system.open(staged[name], "wb") as file:
+            yield file
+            if not files.is_url(folder):
+                file.flush()
+                os.fsync(file.fileno())
+
+    with files.reporting(f"write to {folder}"):
+        try:
+            system.makedirs(inner, exist_ok=True)
+            yield create
+            for name in reversed(list(staged)):
+                system.mv(staged[name], files.join(inner, name))
+                del staged[name]
+        finally:
+            for partial in staged.values():
+                with contextlib.suppress(OSError):
+                    system.rm(partial)
+
+
+def _write_torch(file: IO[bytes], layout: TensorLayout, arrays: Iterator[np.ndarray], metadata: dict[str, str]) -> str:
+    """Gives the MD5 digest of what was written. PyTorch saves from memory, so this holds the whole result."""
+    try:
+        import torch
+    except ImportError:
+        raise ConfigError("--nooutput_safetensors needs PyTorch: install the `torch` extra") from None
+
+    state = torch.nn.Module().state_dict()
+    state._metadata.update(metadata)  # An attribute, so that readers that expect only tensors still work.
+    for (name, (shape, dtype)), array in zip(layout.items(), arrays, strict=True):
+        data = np.array(array, dtype, order="C").reshape(shape).view(np.uint8)
+        state[name] = torch.from_numpy(data).view(getattr(torch, dtype))
+    digest = hashlib.md5(usedforsecurity=False)
+
+    class Hashing:
+        flush = file.flush
+
+        def write(self, data: bytes) -> int:
+            digest.update(data)
+            return file.write(data)
+
+    torch.save(state, Hashing())
+    return digest.hexdigest()

@@ -1,0 +1,33 @@
+"""Seeded weights that every format holds exactly, so that even a large model takes no time to quantize."""
+
+import zlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from jetstream_pt.kernels import Quantization
+from jetstream_pt.models import ModelConfig
+from jetstream_pt.weights.names import Key
+from jetstream_pt.weights.precision import Weight
+
+_SPREAD = 4.32  # Standard deviation of the integers from -7 to 7.
+_PERIOD = 1_000_003  # A prime keeps the rows of a matrix from repeating.
+
+
+class RandomWeights:
+    def __init__(self, model: ModelConfig) -> None:
+        self._model, self._shapes = model, model.weights()
+        self._noise = np.random.default_rng(0).integers(-7, 8, _PERIOD, np.int8)
+
+    def vector(self, key: Key) -> np.ndarray:
+        return np.full(self._shapes[key], 0 if key[0].endswith("_bias") else 1 - self._model.norm_offset, np.float32)
+
+    def matrices(self, key: Key, quantization: Quantization | None) -> Iterator[Weight]:
+        *experts, outputs, inputs = self._shapes[key]
+        scales = np.full((outputs, 1), 2.0 ** round(np.log2(inputs**-0.5 / _SPREAD)), np.float32)
+        for expert in range(experts[0] if experts else 1):
+            noise = np.roll(self._noise, zlib.crc32(f"{key} {expert}".encode()))
+            yield Weight(np.resize(noise, (outputs, inputs)), scales).in_format(quantization)
+
+    def column_scale(self) -> None:
+        return None

@@ -1,0 +1,153 @@
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from huggingface_hub import constants
+
+from jetstream_pt.cli.main import main
+from jetstream_pt.config import EngineConfig
+from jetstream_pt.errors import ConfigError
+from jetstream_pt.weights import open_model
+from tests.forward import assert_same_weights, load, logits_of
+from tests.tiny import save_tiny_model
+
+COMMIT = "ab" * 20
+
+
+@pytest.fixture
+def hub(llama, tmp_path, monkeypatch):
+    """A hub on loopback that serves the tiny model as acme/tiny, and an empty cache."""
+    state = SimpleNamespace(requests=[], refused={})
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            path = self.path.split("?")[0]
+            state.requests.append(path)
+            name, status, headers = path.rsplit("/", 1)[1], 200, {"X-Repo-Commit": COMMIT}
+            files = sorted(llama.iterdir())
+            if "acme/tiny" not in path:
+                status, body, headers = 404, b"", {"X-Error-Code": "RepoNotFound"}
+            elif "/tree/" in path:
+                entries = [{"type": "file", "path": f.name, "size": f.stat().st_size, "oid": f.name} for f in files]
+                body = json.dumps(entries).encode()
+            elif path.startswith("/api/"):
+                siblings = [{"rfilename": file.name} for file in files]
+                body = json.dumps({"id": "acme/tiny", "sha": COMMIT, "siblings": siblings}).encode()
+            elif name in state.refused:
+                status, body, headers = 403, b"", {"X-Error-Code": state.refused[name]}
+            elif not (llama / name).exists():
+                status, body = 404, b""
+                headers["X-Error-Code"] = "EntryNotFound"
+            else:
+                body = (llama / name).read_bytes()
+                headers["ETag"] = hashlib.sha256(body).hexdigest()
+            self.send_response(status)
+            for header, value in (headers | {"Content-Length": len(body)}).items():
+                self.send_header(header, value)
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
+
+        def log_message(self, *args):
+            pass
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    yield state
+    server.shutdown()
+    server.server_close()
+
+
+def test_weights_are_fetched_late_and_only_once(hub, llama):
+    source = open_model(EngineConfig(model_id="acme/tiny"))
+    assert source.name == "acme/tiny"
+    assert source.tokenizer_path.endswith(COMMIT)
+    assert not any(path.endswith(".safetensors") for path in hub.requests)
+    assert_same_weights(load("acme/tiny"), load(llama))
+    hub.requests.clear()
+    load("acme/tiny")
+    assert hub.requests == []
+
+
+def test_an_interrupted_download_goes_on_at_the_next_start(hub, llama):
+    hub.refused["model.safetensors"] = "Unavailable"
+    with pytest.raises(ConfigError, match="could not download acme/tiny") as error:
+        load("acme/tiny")
+    assert "\n" not in str(error.value)
+    hub.refused.clear()
+    assert_same_weights(load("acme/tiny"), load(llama))
+
+
+def test_gated_and_unknown_models(hub):
+    hub.refused["config.json"] = "GatedRepo"
+    with pytest.raises(ConfigError, match=r"acme/tiny is gated: accept its licence.*--hf_token"):
+        load("acme/tiny")
+    with pytest.raises(ConfigError, match="acme/other is neither a folder nor a model on the hub"):
+        load("acme/other")
+    with pytest.raises(ConfigError, match="neither a folder nor a hub id"):
+        load("some/deep/folder")
+
+
+def test_listed_ids_are_planned_without_the_hub(hub, capsys):
+    assert main(["list"]) == 0
+    ids = capsys.readouterr().out.split()
+    assert len(ids) == 24
+    configs = {name: open_model(EngineConfig(model_id=name), config_only=True).config for name in ids}
+    assert configs["meta-llama/Llama-3.1-8B-Instruct"].max_positions == 131072
+    assert hub.requests == []
+
+
+def test_the_working_directory_comes_before_the_hub(hub, tmp_path):
+    folder = save_tiny_model(tmp_path / "acme/tiny/hf_original", "qwen2")
+    assert_same_weights(load("acme/tiny", working_dir=tmp_path), load(folder))
+    assert hub.requests == []
+
+
+def test_end_of_sequence_ids_are_gathered(llama):
+    (llama / "generation_config.json").write_text('\ufeff{"eos_token_id": [7, 9], "temperature": 0.6}')
+    source = open_model(EngineConfig(model_id=llama))
+    assert source.eos_ids == {2, 7, 9}
+    assert source.generation_config["temperature"] == 0.6
+
+
+def test_random_weights_are_the_same_in_every_format(caplog):
+    assert open_model(EngineConfig(model_name="llama-2")).tokenizer_path is None
+    logits = logits_of(model_name="llama-2")
+    assert "random weights" in caplog.text
+    assert 0.3 < logits.std() < 3
+    quantized = logits_of(model_name="llama-2", quantize_weights=True, quantize_type="int4_blockwise")
+    np.testing.assert_allclose(quantized, logits, atol=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"model_type": "llama",', "config.json is not valid JSON"),
+        ("[" * 100_000, "config.json is not valid JSON"),
+        ("[]", "must hold a JSON object"),
+        ("{}", "model_type is missing"),
+        ('{"model_type": "novel"}', "unknown architecture 'novel'; the native ones are llama, "),
+        ('{"quantization_config": {"quant_method": "fp8"}}', "quantized with FP8 are not supported"),
+        ('{"quantization_config": {"quant_method": "awq"}}', "quantized with AWQ are not supported"),
+        ('{"quantization_config": {"quant_method": "gptq"}}', "quantized with GPTQ are not supported"),
+        (None, "has no config.json or params.json"),
+    ],
+    ids=range(9),
+)
+def test_a_bad_model_folder(tmp_path, text, message):
+    if text:
+        (tmp_path / "config.json").write_text(text)
+    with pytest.raises(ConfigError, match=message):
+        open_model(EngineConfig(model_id=tmp_path))
