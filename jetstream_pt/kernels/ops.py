@@ -31,14 +31,15 @@ def embed(target: Target, tokens: jax.Array, table: Matrix) -> jax.Array:
         if spec.split != "out" or devices == 1:
             rows = target.backend.embed(tokens, table, target.activation_dtype)
             if spec.split == "in" and devices > 1:
-                return jax.lax.dynamic_slice_in_dim(rows, _lead(table, part), part, 1)
+                # Gathered here, or XLA keeps the residual stream split and gathers it in every layer.
+                own = jax.lax.dynamic_slice_in_dim(rows, _lead(table, part), part, 1)
+                return jax.lax.all_gather(own, AXIS, axis=1, tiled=True)
             return rows
         ids = tokens - jax.lax.axis_index(AXIS) * part
         rows = target.backend.embed(jnp.clip(ids, 0, part - 1), table, target.activation_dtype)
         return jax.lax.psum(jnp.where(((ids >= 0) & (ids < part))[:, None], rows, 0), AXIS)
 
-    out = COLUMNS if spec.split == "in" else WHOLE
-    return _sharded(target, local, (WHOLE, partition(spec)), out)(tokens, table)[:, : spec.inputs]
+    return _sharded(target, local, (WHOLE, partition(spec)), WHOLE)(tokens, table)[:, : spec.inputs]
 
 
 def rms_norm(target: Target, x: jax.Array, norm: Norm, layer: Index, live: Index) -> jax.Array:

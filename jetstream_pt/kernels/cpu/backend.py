@@ -59,7 +59,9 @@ class CpuBackend:
         for start in range(0, shard.outputs, step):
             rows = values[start : start + step].astype(np.int8 if shard.quantization else shard.dtype, copy=False)
             words = _padded(rows, self._panel, _CHUNK).view(np.uint32)
-            if _bits(shard) == 4:
+            if _bits(shard) == 8:
+                words = words ^ 0x80808080
+            elif _bits(shard) == 4:
                 nibbles = (words & 0x0F0F0F0F) ^ 0x08080808
                 words = nibbles[:, ::2] | nibbles[:, 1::2] << 4
             out[0][start // self._panel : (start + step) // self._panel] = self._panels(words)

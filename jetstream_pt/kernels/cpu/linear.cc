@@ -106,7 +106,7 @@ JPT_KERNEL(embed) {
           const uint32_t word = words[i * bits / 32 * kPanel], byte = word >> i % 4 * 8;
           out.Row(token)[i] = bits == 32   ? LoadAs<float>(&word)
                               : bits == 16 ? ToFloat(BFloat16(uint16_t(word >> i % 2 * 16)))
-                              : bits == 8  ? int8_t(byte) * scale
+                              : bits == 8  ? (int(byte & 255) - 128) * scale
                                            : (int(byte >> (i & 4) & 15) - 8) * scale;
         }
       }

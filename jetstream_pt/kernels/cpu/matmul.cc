@@ -11,14 +11,15 @@ namespace {
 
 // With two vectors a row, this leaves just the registers for the weights, one activation and one product.
 constexpr int kTileRows = kRegisters == 16 ? 6 : kPanelVectors == 2 ? 8 : 5;
-// The longest run of inputs with one activation scale. 512 would still fit int32; this keeps outliers local.
+// The longest run of inputs with one activation scale. 256 would still fit int32; this keeps outliers local.
 constexpr Size kMaxGroup = 128;
 // Activations that are multiplied by one panel after another should stay in the L2 cache.
 constexpr Size kBlockBytes = 192 << 10;
-constexpr Size kPrefetchBytes = 2048;
+constexpr Size kPrefetchBytes = 1024;
+// With few rows the weights' arrival sets the pace, and a core reads four streams a quarter faster than one.
+constexpr int kMaxStreams = 4;
 
-using Shorts = Vector<int16_t, 2 * kLanes>;
-using UnsignedShorts = Vector<uint16_t, 2 * kLanes>;
+using Shorts = Vector<uint16_t, 2 * kLanes>;
 
 // A scheme turns a word of weights into kSteps operands (Expand), each multiplied by one word of activations (Dot).
 // Its integer operands exceed the true weights by kOffset.
@@ -39,15 +40,15 @@ struct Half : Float32 {
 struct Int8By16 {
   using Activation = int16_t;
   using Sum = Ints;
-  static constexpr int kSteps = 2, kOffset = 0;
-  static JPT_INLINE Words Expand(Words w, int step) { return Words(Shorts(UnsignedShorts(w) << (step ? 0 : 8)) >> 8); }
+  static constexpr int kSteps = 2, kOffset = 128;
+  static JPT_INLINE Words Expand(Words w, int step) { return Words(step ? Shorts(w) >> 8 : Shorts(w) & 255); }
   static JPT_INLINE Sum Dot(Sum sum, Words w, Words x) { return DotPairs(sum, w, x); }
 };
 
 struct Int4By16 : Int8By16 {
   static constexpr int kSteps = 4, kOffset = 8;
   static JPT_INLINE Words Expand(Words w, int step) {
-    return Words(UnsignedShorts(w) >> (step % 2 * 8 + step / 2 * 4) & 15);
+    return Words(Shorts(w) >> (step % 2 * 8 + step / 2 * 4) & 15);
   }
 };
 
@@ -55,7 +56,7 @@ struct Int8By8 {
   using Activation = int8_t;
   using Sum = Ints;
   static constexpr int kSteps = 1, kOffset = kQuads == Quads::kUnsigned ? 128 : 0;
-  static JPT_INLINE Words Expand(Words w, int) { return kOffset ? w ^ 0x80808080 : w; }
+  static JPT_INLINE Words Expand(Words w, int) { return kOffset ? w : w ^ 0x80808080; }
   static JPT_INLINE Sum Dot(Sum sum, Words w, Words x) { return DotQuads(sum, w, x); }
 };
 
@@ -117,34 +118,40 @@ void PrepareRow(const float* x, const Weights& w, const Cuts& cuts, Size rows, T
   }
 }
 
-// R rows times one panel.
-template <class Scheme, int R>
+// R rows times P panels, `stride` panels apart.
+template <class Scheme, int R, int P>
 __attribute__((noinline)) void Tile(const typename Scheme::Activation* x, const Group* groups, const Cuts& cuts,
-                                    const Weights& w, Size matrix, Size panel, float* out) {
+                                    const Weights& w, Size matrix, Size panel, Size stride, float* out) {
   using Sum = typename Scheme::Sum;
   constexpr int V = kPanelVectors, kPerWord = 4 / sizeof(*x), kWords = kChunk / kPerWord / Scheme::kSteps;
   constexpr bool kNarrow = sizeof(*x) == 1 && kQuads == Quads::kNarrow;
-  const Size index = matrix * w.panels + panel;
+  const Size index = matrix * w.panels + panel, values_stride = stride * w.words * kPanel;
   const uint32_t* values = w.values + index * w.words * kPanel;
   Size next_scale = index * w.blocks * kPanel, groups_left = 0;
-  Floats totals[R][V] = {}, scales[V] = {};
+  Floats totals[R][P * V], scales[P * V];
+  JPT_UNROLL for (int i = 0; i < R * P * V; ++i) totals[i % R][i / R] = scales[i / R] = Floats{};
+  // Where both do not fit, the totals must give way to the sums. Letting their address escape keeps them in memory.
+  if (R * P * V * 2 + 4 > kRegisters) asm volatile("" : : "r"(totals), "r"(scales) : "memory");
 
   for (Size chunks_left = cuts.chunks; chunks_left > 0; groups += R) {
-    Sum sums[R][V] = {};
+    Sum sums[R][P * V];
+    JPT_UNROLL for (int i = 0; i < R * P * V; ++i) sums[i % R][i / R] = Sum{};
     Size chunks = sizeof(*x) == 1 ? 1 : std::min(chunks_left, cuts.chunks_per_group);
     chunks_left -= chunks;
     do {
       JPT_UNROLL for (int word = 0; word < kWords; ++word, values += kPanel) {
-        JPT_UNROLL for (Size line = 0; line < kPanel * 4; line += 64) Prefetch(values, kPrefetchBytes + line);
-        JPT_UNROLL for (int step = 0; step < Scheme::kSteps; ++step) {
-          if (R * V + 2 * V + 2 > kRegisters) asm volatile("" : "+r"(values));  // Reload: there is no room to keep them.
-          Words operands[V];
-          JPT_UNROLL for (int v = 0; v < V; ++v) operands[v] = Scheme::Expand(LoadAs<Words>(values + v * kLanes), step);
-          JPT_UNROLL for (int r = 0; r < R; ++r) {
-            const Words inputs = Words{} + LoadAs<uint32_t>(x + r * kChunk + (word * Scheme::kSteps + step) * kPerWord);
-            JPT_UNROLL for (int v = 0; v < V; ++v) {
-              sums[r][v] = Scheme::Dot(sums[r][v], operands[v], inputs);
-              Pin(sums[r][v]);
+        JPT_UNROLL for (int p = 0; p < P; ++p) {
+          JPT_UNROLL for (Size line = 0; line < kPanel * 4; line += 64) Prefetch(values + p * values_stride, kPrefetchBytes + line);
+          JPT_UNROLL for (int step = 0; step < Scheme::kSteps; ++step) {
+            if (R * P * V + 2 * V + 2 > kRegisters) asm volatile("" : "+r"(values));  // Reload: there is no room to keep them.
+            Words operands[V];
+            JPT_UNROLL for (int v = 0; v < V; ++v) operands[v] = Scheme::Expand(LoadAs<Words>(values + p * values_stride + v * kLanes), step);
+            JPT_UNROLL for (int r = 0; r < R; ++r) {
+              const Words inputs = Words{} + LoadAs<uint32_t>(x + r * kChunk + (word * Scheme::kSteps + step) * kPerWord);
+              JPT_UNROLL for (int v = 0; v < V; ++v) {
+                sums[r][p * V + v] = Scheme::Dot(sums[r][p * V + v], operands[v], inputs);
+                Pin(sums[r][p * V + v]);
+              }
             }
           }
         }
@@ -153,13 +160,14 @@ __attribute__((noinline)) void Tile(const typename Scheme::Activation* x, const 
     } while (--chunks);
 
     if (kQuantized<Scheme> && groups_left-- == 0) {
-      JPT_UNROLL for (int v = 0; v < V; ++v, next_scale += kLanes) {
-        scales[v] = w.scales ? Load(w.scales + next_scale) : Load(w.short_scales + next_scale);
+      JPT_UNROLL for (int v = 0; v < P * V; ++v) {
+        const Size at = next_scale + v / V * stride * w.blocks * kPanel + v % V * kLanes;
+        scales[v] = w.scales ? Load(w.scales + at) : Load(w.short_scales + at);
       }
-      groups_left = cuts.groups_per_block - 1;
+      next_scale += kPanel, groups_left = cuts.groups_per_block - 1;
     }
     JPT_UNROLL for (int r = 0; r < R; ++r) {
-      JPT_UNROLL for (int v = 0; v < V; ++v) {
+      JPT_UNROLL for (int v = 0; v < P * V; ++v) {
         if constexpr (kQuantized<Scheme>) {
           Ints sum = kNarrow ? DotPairs(Ints{}, Words(sums[r][v]), Words{} + 0x00010001) : sums[r][v];
           if (Scheme::kOffset) sum += groups[r].correction;
@@ -171,10 +179,11 @@ __attribute__((noinline)) void Tile(const typename Scheme::Activation* x, const 
     }
   }
 
-  for (Size v = 0, column = panel * kPanel; v < V && column < w.outputs; ++v, column += kLanes) {
-    const Size count = w.outputs - column;
+  JPT_UNROLL for (int v = 0; v < P * V; ++v) {
+    const Size column = (panel + v / V * stride) * kPanel + v % V * kLanes, count = w.outputs - column;
+    if (count <= 0) break;
     const Floats bias = w.bias ? Load(w.bias + matrix * w.outputs + column, count) : Floats{};
-    for (int r = 0; r < R; ++r) Store(out + r * w.outputs + column, totals[r][v] + bias, count);
+    JPT_UNROLL for (int r = 0; r < R; ++r) Store(out + r * w.outputs + column, totals[r][v] + bias, count);
   }
 }
 
@@ -219,18 +228,30 @@ void MultiplyAs(const float* x, const Size* sources, const std::vector<Rows>& ru
   for (Size i = 0; i < num_products; ++i) panels += products[i].weights->panels;
   const Size grain = (16 << 10) / (rows * width * kPanel);  // Less is not worth another thread's time.
   ParallelFor(blocks.size() * panels, grain, [&](Size begin, Size end) {
-    for (Size task = begin; task < end; ++task) {
+    for (Size task = begin, count; task < end; task += count) {
       const Rows& block = blocks[task / panels];
       const Product* product = products;
       Size panel = task % panels;
       while (panel >= product->weights->panels) panel -= product++->weights->panels;
       const Weights& w = *product->weights;
-      for (Size i = block.first; i < block.first + block.count; ++i) {
-        const Size row = tiles[i].first;
-        WithConstant<kTileRows>(tiles[i].count, [&](auto r) {
-          Tile<Scheme, decltype(r)::value>(prepared + row * width, groups + row * cuts.groups, cuts, w, block.matrix,
-                                           panel, product->out + row * w.outputs);
+      count = std::min(end - task, w.panels - panel);
+      const auto run = [&](auto r, auto p, Size row, Size at, Size stride) {
+        Tile<Scheme, r, p>(prepared + row * width, groups + row * cuts.groups, cuts, w, block.matrix, at, stride, product->out + row * w.outputs);
+      };
+      Size done = 0;
+      // A lone tile with registers to spare takes several panels at once.
+      if (block.count == 1) {
+        WithConstant<kTileRows>(tiles[block.first].count, [&](auto r) {
+          constexpr int P = std::min(kMaxStreams, kTileRows / r);
+          const Size stride = count / P;
+          for (Size i = 0; i < stride; ++i) run(r, std::integral_constant<int, P>{}, tiles[block.first].first, panel + i, stride);
+          done = stride * P;
         });
+      }
+      for (; done < count; ++done) {
+        for (Size i = block.first; i < block.first + block.count; ++i) {
+          WithConstant<kTileRows>(tiles[i].count, [&](auto r) { run(r, std::integral_constant<int, 1>{}, tiles[i].first, panel + done, 0); });
+        }
       }
     }
   });
