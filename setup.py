@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import platform
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -40,7 +41,9 @@ class BuildKernels(build_ext):
             headers = [FOLDER / "call.h", FOLDER / "threads.h"] if common else HEADERS
             if self.force or is_stale(target, [source, __file__, *headers]):
                 flags = FLAGS + (includes if common else extension.extra_compile_args)
+                started = time.time()
                 self.compiler.compile([source], output_dir=folder, extra_postargs=flags)
+                os.utime(target, (started, started))  # An edit made meanwhile must count as newer.
             return target
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
