@@ -72,7 +72,7 @@ clean:
 
 # JetStream's own stubs clash with ours, so they get a folder that only their test puts on its path.
 $(DEV)/installed: $(INPUTS)
-	$(call environment,-c deps/dev.txt -e '.[dev$(comma)torch]')
+	$(call environment,-c deps/dev.txt -e '.[dev$(comma)ray$(comma)torch]')
 	$(DEV)/bin/python -m pip install --quiet --upgrade --no-deps --target $(DEV)/jetstream-client \
 		-r deps/jetstream-client.txt
 	@touch $@

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import io
 import logging
 import os
 import signal
@@ -17,6 +18,7 @@ logger = logging.getLogger(__name__)
 COMMANDS = {
     "serve": "Serve a model over JetStream's gRPC and OpenAI's HTTP protocol.",
     "interactive": "Chat with a model at the terminal, or answer lines from a pipe.",
+    "batch": "Answer a file of prompts; run it again to resume.",
     "plan": "Tell whether a model fits a TPU slice, without the slice.",
     "list": "List the hub ids whose architectures are built in.",
     "convert": "Write a checkpoint as one safetensors file, quantized if asked.",
@@ -39,6 +41,8 @@ def run_script(script: Callable[[list[str]], int], about: str) -> int:
 def _guarded(work: Callable[[], int]) -> int:
     """What a user can mend is one line on stderr."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A model may write what the terminal's encoding lacks.
     try:
         return work()
     except KeyboardInterrupt:

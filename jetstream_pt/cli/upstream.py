@@ -58,8 +58,8 @@ FLAGS: Mapping[str, OldFlag] = {
         profiling_prefill=bool,
     ),
     **_ignored("only `jpt benchmark_offline` writes that table", benchmark_save_offline_result_to_file=str),
-    **_refused("there is no Ray launcher", tpu_chips=int, worker_chips=int, num_hosts=int, tpu_generation=str),
-    **_refused("prefill and decode cannot be split across slices", is_disaggregated=bool, decode_pod_slice_name=str),
+    **_refused("there is no Ray launcher", tpu_chips=int, worker_chips=int, tpu_generation=str),
+    **_refused("name the decode side with --decode_workers", decode_pod_slice_name=str),
 }
 
 _RENAMED = {
@@ -73,7 +73,7 @@ def translate(old: Mapping[str, Any], values: dict[str, Any]) -> None:
     """Applies the upstream flags in `old` to `values`, which holds ours."""
     for name, value in old.items():
         flag = FLAGS[name]
-        # `--is_disaggregated=false` and the like ask for nothing.
+        # A zero or an empty value asks for nothing.
         if flag.fate == "refused" and value:
             raise ConfigError(f"--{name} is not supported: {flag.note}")
         if flag.fate == "ignored":
