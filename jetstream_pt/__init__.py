@@ -8,6 +8,9 @@ from jetstream_pt.params import SamplingParams
 
 if TYPE_CHECKING:
     from jetstream_pt.offline.llm import LLM, Result
+    from jetstream_pt.offline.packing import Packing
+    from jetstream_pt.offline.ray_data import Processor
+    from jetstream_pt.offline.rollouts import Rollout, Rollouts
     from jetstream_pt.sampling import Candidates, Step, check_sampler, parameter, register_sampler
 
 __version__ = "1.0.0"
@@ -19,7 +22,11 @@ __all__ = [
     "EngineError",
     "InvalidRequestError",
     "JetstreamError",
+    "Packing",
+    "Processor",
     "Result",
+    "Rollout",
+    "Rollouts",
     "SamplingParams",
     "Step",
     "check_sampler",
@@ -30,6 +37,9 @@ __all__ = [
 # These import JAX, which clients and `jpt --help` should not wait for.
 _HOMES = {
     "offline.llm": ("LLM", "Result"),
+    "offline.packing": ("Packing",),
+    "offline.ray_data": ("Processor",),
+    "offline.rollouts": ("Rollout", "Rollouts"),
     "sampling": ("Candidates", "Step", "check_sampler", "parameter", "register_sampler"),
 }
 

@@ -97,6 +97,15 @@ class EngineConfig(Settings):
     data_parallel_size: int = setting(1, "Replicas of the model; the devices are divided among them.", low=1)
     shard_on_batch: bool = setting(False, "One replica on every device.")
 
+    coordinator_address: str = setting("", "host:port of host 0, for a model across hosts. A TPU pod needs none.")
+    num_hosts: int = setting(0, "Hosts that share the model; 0 detects them.", low=0, high=4096)
+    host_index: int | None = setting(None, "This host's place among them, from 0.", low=0)
+    is_disaggregated: bool = setting(False, "Prefill and decode on separate devices of this process.")
+    prefill_devices: int | None = setting(None, "Devices that prefill, with --is_disaggregated. Default: half.", low=1)
+    prefill_replicas: int = setting(1, "Engines among which those devices are divided.", low=1)
+    prefill_workers: tuple[str, ...] = setting((), "host:port of a `jpt worker` to prefill on. Repeatable.")
+    decode_workers: tuple[str, ...] = setting((), "host:port of a `jpt worker` to decode on, not here. Repeatable.")
+
     batch_size: int | None = setting(None, "Slots: sequences that run at once, per replica.", low=1, high=4096)
     max_cache_length: int | None = setting(None, "Longest prompt plus answer, in tokens.", low=2, high=1 << 24)
     context_length: int | None = setting(None, "Longest prompt, in tokens. Default: whatever the cache holds.", low=1)
@@ -135,7 +144,22 @@ class EngineConfig(Settings):
             raise ConfigError(f"--quantize_block_size must be a multiple of 32, not {self.quantize_block_size}")
         if self.quantize_activation and not self.quantize_weights:
             raise ConfigError("--quantize_activation needs --quantize_weights")
+        if bool(self.coordinator_address) != (self.host_index is not None):
+            raise ConfigError("--coordinator_address and --host_index go together, with --num_hosts")
+        if self.host_index is not None and self.host_index >= self.num_hosts:
+            raise ConfigError(f"--host_index={self.host_index} must be below --num_hosts, which is {self.num_hosts}")
+        if not self.is_disaggregated and (self.prefill_devices or self.prefill_replicas > 1):
+            raise ConfigError("--prefill_devices and --prefill_replicas need --is_disaggregated")
+        local = self.is_disaggregated or self.shard_on_batch or self.data_parallel_size > 1 or self.num_hosts
+        if self.decode_workers and local:
+            raise ConfigError("with --decode_workers this process runs no engine, so it has no replicas or hosts")
+        if len(set(self.workers)) < len(self.workers):
+            raise ConfigError("a worker is named twice in --prefill_workers and --decode_workers")
         if self.prompt_lookup and self.draft_model_id:
             raise ConfigError("--prompt_lookup and --draft_model_id are two ways to speculate: choose one")
         if self.shard_on_batch and self.data_parallel_size > 1:
             raise ConfigError("--shard_on_batch puts a replica on every device: drop it or --data_parallel_size")
+
+    @property
+    def workers(self) -> tuple[str, ...]:
+        return self.prefill_workers + self.decode_workers

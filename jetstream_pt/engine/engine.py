@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jetstream_pt.engine.messages import Leased, Pages, Want
 from jetstream_pt.engine.runner import Outcomes, Runner
 from jetstream_pt.engine.speculation import Drafter
 from jetstream_pt.errors import EngineError, JetstreamError, OverloadedError, SamplerError
@@ -53,6 +54,7 @@ class Engine:
         self.step_sizes: Counter[int] = Counter()
         self.drafted_tokens = 0
         self.accepted_tokens = 0
+        self.received_pages = 0
         self.weight_version = 0
         self._runner = runner
         self._samplers = samplers
@@ -60,7 +62,9 @@ class Engine:
         self._drafter = drafter
         self._launched: _Launched | None = None
         self._undelivered: list[TokenEvent] = []
+        self._notices: list[Leased | Want] = []
         # By request id.
+        self._wanted: set[int] = set()
         self._prompts: dict[int, _Prompt] = {}
         self._constraints: dict[int, Constraint] = {}
         self._leased_records: dict[int, np.ndarray] = {}
@@ -73,6 +77,7 @@ class Engine:
             self._undelivered.extend(event for event in events if event.request_id != request.id)
             for event in events:
                 if event.request_id == request.id:
+                    self._notices.clear()  # The lease stays in this pool.
                     return Prefix(request, event)
             if not events and not self.busy:
                 self.cancel(request.id)
@@ -114,6 +119,46 @@ class Engine:
         self.scheduler.end(sequence)
         self._forget(request_id)
         return TokenEvent(request_id, None, "cancelled")
+
+    def receive(self, request: Request, constraint: Constraint | None, leased: Leased) -> None:
+        """The first half of `insert` between pools: queues for a slot, and then wants the pages that are not cached."""
+        self.scheduler.add_remote(request, leased.token_id)
+        self._leased_records[request.id] = leased.record
+        if constraint is not None:
+            constraint.advance(leased.token_id)
+            self._constraints[request.id] = constraint
+
+    def export(self, request_id: int, first_page: int) -> Pages | None:
+        """Consumes a lease into a copy of its pages. None if it has been cancelled."""
+        sequence = self.scheduler.sequences.get(request_id)
+        if sequence is None:
+            return None
+        parts = self._runner.network.read_pages(sequence.pages[first_page:])
+        self.cancel(request_id)
+        return Pages(request_id, parts)
+
+    def insert_pages(self, pages: Pages) -> None:
+        """The second half."""
+        sequence = self.scheduler.sequences.get(pages.request_id)
+        if sequence is None:
+            return
+        if pages.parts is not None:
+            pool = self.scheduler.pages
+            wanted = sequence.pages[pool.pages_for(sequence.computed) : pool.pages_for(sequence.length - 1)]
+            self._runner.network.write_pages(wanted, pages.parts)
+            self.received_pages += len(wanted)
+        self._load([sequence])
+        self._wanted.discard(pages.request_id)
+        self.scheduler.received(sequence, filled=pages.parts is not None)
+
+    def take_notices(self) -> list[Leased | Want]:
+        """What other engines need to hear after a step."""
+        notices, self._notices = self._notices, []
+        for sequence in self.scheduler.receiving:
+            if sequence.request.id not in self._wanted:
+                self._wanted.add(sequence.request.id)
+                notices.append(Want(sequence.request.id, sequence.computed // self.sizes.page_size))
+        return notices
 
     def set_weights(self, model: Model) -> None:
         """Later steps use these weights. Running sequences keep the keys and values they have."""
@@ -242,7 +287,8 @@ class Engine:
     def _report(self, sequence: Sequence, outcomes: Outcomes, row: int) -> PromptReport:
         request = sequence.request
         if sequence.leasing:
-            self._leased_records[request.id] = outcomes.record(row)
+            record = self._leased_records[request.id] = outcomes.record(row)
+            self._notices.append(Leased(request.id, sequence.tokens[-1], record))
         prompt = self._prompts.pop(request.id)
         logprobs = None if request.params.prompt_logprobs is None else tuple(prompt.logprobs)
         return PromptReport(sequence.cached_tokens, prompt.started_at, prompt.weight_version, logprobs)
@@ -254,6 +300,7 @@ class Engine:
     def _forget(self, request_id: int) -> None:
         for table in (self._prompts, self._constraints, self._leased_records):
             table.pop(request_id, None)
+        self._wanted.discard(request_id)
 
 
 def _sampling_error(request: Request, code: int) -> SamplerError:

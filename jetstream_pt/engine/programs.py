@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -58,6 +59,7 @@ class Programs:
     def __init__(self, model: Model, samplers: SamplerSet, sizes: Sizes, target: kernels.Target, int8_cache: bool):
         self.sizes = sizes
         self.mesh = target.mesh
+        self._target = target
         self._samplers = samplers
         # Weights cross into a program as a flat list: flattening the model on every call would cost more than a launch.
         self.weights, self._structure = jax.tree.flatten(model)
@@ -79,6 +81,27 @@ class Programs:
         """The programs that depend on the model: all that a draft model needs."""
         steps = map(self.step, reversed(self.sizes.token_buckets))
         return [*steps, *map(self.head, self.sizes.row_buckets), self.allocate_pool()]
+
+    def moves(self) -> list[Program]:
+        """Copy pages out of the pool and into it. Outside, they hold each of the model's heads once, on any mesh."""
+        count, pool = self.sizes.pages_per_move, self.state.pool
+        sources = self._model(self.weights).kv_head_sources
+        holders = np.array([sources.index(head) for head in range(max(sources) + 1)])
+
+        def read(pool: kernels.Pool, pages: jax.Array) -> dict[str, jax.Array]:
+            return {name: x[:, :, :, holders] for name, x in kernels.read_pages(self._target, pool, pages).items()}
+
+        def write(pool: kernels.Pool, pages: jax.Array, part: dict[str, jax.Array]) -> kernels.Pool:
+            # A padding head takes any finite values: nothing reads its output.
+            spread = {name: x[:, :, :, np.maximum(sources, 0)] for name, x in part.items()}
+            return kernels.write_pages(self._target, pool, pages, spread)
+
+        pages = self._array((count,))
+        part = jax.tree.map(lambda x: self._array(x.shape, x.dtype), jax.eval_shape(read, pool, pages))
+        return [
+            self._program("read_pages", count, read, (pool, pages), part),
+            self._program("write_pages", count, write, (pool, pages, part), pool, donated=(0,)),
+        ]
 
     def masks(self, rows: int) -> jax.ShapeDtypeStruct:
         return self._array((rows, -(-self._vocab_size // 32)), jnp.uint32)

@@ -11,6 +11,7 @@ from jetstream_pt.engine.sizes import Sizes
 from jetstream_pt.models import Model
 from jetstream_pt.request import TokenLogprob
 from jetstream_pt.scheduling.buckets import bucket_for
+from jetstream_pt.scheduling.pages import SCRATCH_PAGE
 from jetstream_pt.scheduling.sequence import Step
 
 Executables = Mapping[tuple[str, int], jax.stages.Compiled]  # By kind and size.
@@ -61,6 +62,30 @@ class Network:
         """For these tokens of the last step."""
         rows = rows or bucket_for(self._sizes.row_buckets, len(indices))
         return self._programs["head", rows](self.weights, self._hidden, inputs.write_rows(rows, indices))
+
+    def read_pages(self, pages: list[int]) -> tuple[dict[str, np.ndarray], ...]:
+        """Waits for the copies."""
+        runs = self._runs(pages)
+        program = self._programs["read_pages", self._sizes.pages_per_move]
+        parts = jax.device_get([program(self._pool, ids) for ids, _ in runs])
+        return tuple(
+            {name: array[:, :count] for name, array in part.items()}
+            for part, (_, count) in zip(parts, runs, strict=True)
+        )
+
+    def write_pages(self, pages: list[int], parts: Sequence[Mapping[str, np.ndarray]]) -> None:
+        size = self._sizes.pages_per_move
+        for (ids, count), part in zip(self._runs(pages), parts, strict=True):
+            # What pads the last run goes to the scratch page.
+            whole = {
+                name: array if count == size else array[:, np.arange(size) % count] for name, array in part.items()
+            }
+            self._pool = self._programs["write_pages", size](self._pool, ids, whole)
+
+    def _runs(self, pages: list[int]) -> list[tuple[np.ndarray, int]]:
+        size = self._sizes.pages_per_move
+        runs = (pages[start : start + size] for start in range(0, len(pages), size))
+        return [(np.array(run + [SCRATCH_PAGE] * (size - len(run)), np.int32), len(run)) for run in runs]
 
 
 class Runner:

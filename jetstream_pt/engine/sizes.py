@@ -28,6 +28,15 @@ _HOST_TOKENS_PER_SLOT = 1024
 # For the step's activations and the runtime's own needs; `jpt plan` checks it against the compiler's figures.
 _RESERVE_SHARE = 0.03
 
+_TOKENS_PER_MOVE = 128  # Megabytes for any real model, so the launch costs little and so does a short prompt's padding.
+
+
+class Limits(NamedTuple):
+    """In tokens: of one sequence, and of the whole pool."""
+
+    max_length: int
+    capacity: int
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -44,6 +53,15 @@ class Sizes:
     def capacity(self) -> int:
         """Tokens that the pool can hold."""
         return (self.pages - 1) * self.page_size
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.max_length, self.capacity)
+
+    @property
+    def pages_per_move(self) -> int:
+        """Pages that one program copies out of the pool or into it."""
+        return -(-_TOKENS_PER_MOVE // self.page_size)
 
     @property
     def pages_per_sequence(self) -> int:
@@ -66,7 +84,7 @@ def derive_sizes(
     if length > model_config.max_positions:
         raise ConfigError(f"--max_cache_length={length} is above the model's {model_config.max_positions} positions")
     page_size = config.paged_attention_page_size or kernels.default_page_size(target, length, slots)
-    buckets = _token_buckets(config, defaults, slots)
+    buckets = token_buckets(config, on_host)
     speculates = config.prompt_lookup or config.draft_model_id
     row_buckets = _row_buckets(target, max(slots, 1 + config.max_draft_tokens) if speculates else slots)
 
@@ -98,8 +116,9 @@ def derive_sizes(
     return Sizes(slots, length, page_size, pages + 1, buckets.kept, row_buckets, buckets.omitted, defaults.free_tokens)
 
 
-def _token_buckets(config: EngineConfig, defaults: _Defaults, slots: int) -> Buckets:
-    budget = config.max_num_batched_tokens
+def token_buckets(config: EngineConfig, on_host: bool) -> Buckets:
+    defaults = _CPU if on_host else _ACCELERATOR
+    slots, budget = config.batch_size or defaults.slots, config.max_num_batched_tokens
     if config.token_buckets:
         return within_budget(parse_buckets(config.token_buckets), budget, slots)
     low, step, high = defaults.ladder
@@ -115,7 +134,7 @@ def _row_buckets(target: kernels.Target, slots: int) -> tuple[int, ...]:
     devices = target.mesh.size
     rows = [-(-slots // devices) * devices]
     # The CPU kernels skip padding rows, so one size serves. Elsewhere a sampler program takes long to compile and
-    # little time to run, so the rungs are far apart.
-    while target.backend.name != "cpu" and rows[0] > 4 * max(devices, 4):
-        rows.insert(0, -(-rows[0] // (4 * devices)) * devices)
+    # little time to run, so the rungs are far apart, and end at the 8 rows of a device's vector register.
+    while target.backend.name != "cpu" and rows[0] > 8 * devices:
+        rows.insert(0, max(8, -(-rows[0] // (4 * devices))) * devices)
     return tuple(rows)

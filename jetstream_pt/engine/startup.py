@@ -4,13 +4,11 @@ import dataclasses
 import logging
 from typing import Any, NamedTuple
 
-import jax
-
 from jetstream_pt import kernels, weights
 from jetstream_pt.config import EngineConfig
 from jetstream_pt.engine.compiling import Warmup, use_persistent_cache
 from jetstream_pt.engine.engine import Engine
-from jetstream_pt.engine.memory import bytes_per_device, free_bytes_per_device, gib
+from jetstream_pt.engine.memory import bytes_per_device, gib
 from jetstream_pt.engine.programs import Programs
 from jetstream_pt.engine.runner import Network, Runner
 from jetstream_pt.engine.sizes import Sizes, derive_sizes
@@ -24,29 +22,46 @@ logger = logging.getLogger(__name__)
 class Replica(NamedTuple):
     engine: Engine
     target: kernels.Target
+    prefills: bool  # It only prefills, for the others.
 
 
 def replica_devices(config: EngineConfig, devices: list[Any]) -> list[list[Any]]:
     """The devices as a grid: a row for each replica, which is tensor parallel along it."""
-    replicas = len(devices) if config.shard_on_batch else config.data_parallel_size
-    if len(devices) % replicas:
-        choices = ", ".join(str(n) for n in range(1, len(devices) + 1) if len(devices) % n == 0)
-        raise ConfigError(f"--data_parallel_size={replicas} does not divide {len(devices)} devices; choose {choices}")
-    width = len(devices) // replicas
-    return [devices[start : start + width] for start in range(0, len(devices), width)]
+    return _rows(devices, len(devices) if config.shard_on_batch else config.data_parallel_size, "data_parallel_size")
 
 
 def start_replicas(
-    config: EngineConfig, source: weights.ModelSource, devices: list[Any] | None = None
+    config: EngineConfig, source: weights.ModelSource, devices: list[Any], free_bytes: int, moves_pages: bool = False
 ) -> tuple[list[Replica], SamplerSet]:
-    """Whatever can be refused is refused before a weight is read or a program compiled."""
+    """Decode engines come first. Bad settings are refused before a weight is read or a program compiled."""
     use_persistent_cache(config)
-    devices = devices or jax.devices()
-    targets = [kernels.pick_target(row, config) for row in replica_devices(config, devices)]
-    samplers = SamplerSet(config, source.config.vocab_size, source.generation_config, targets[0])
+    prefill_rows = []
+    if config.is_disaggregated:
+        count = config.prefill_devices or len(devices) // 2
+        if not 0 < count < len(devices):
+            raise ConfigError(
+                f"--is_disaggregated needs devices for both stages, and {count} of {len(devices)} prefill"
+            )
+        prefill_rows, devices = _rows(devices[:count], config.prefill_replicas, "prefill_replicas"), devices[count:]
+    decoders = [kernels.pick_target(row, config) for row in replica_devices(config, devices)]
+    prefillers = [kernels.pick_target(row, config) for row in prefill_rows]
+    samplers = SamplerSet(config, source.config.vocab_size, source.generation_config, decoders[0])
     recipes = [_Recipe(source, config), *([_draft_recipe(config, source)] if config.draft_model_id else [])]
-    free_bytes = free_bytes_per_device(devices)
-    return [Replica(_start(recipes, target, samplers, free_bytes), target) for target in targets], samplers
+    return [
+        Replica(
+            _start(recipes[:1] if prefills else recipes, target, samplers, free_bytes, moves_pages), target, prefills
+        )
+        for prefills, targets in ((False, decoders), (True, prefillers))
+        for target in targets
+    ], samplers
+
+
+def _rows(devices: list[Any], count: int, flag: str) -> list[list[Any]]:
+    if len(devices) % count:
+        choices = ", ".join(str(n) for n in range(1, len(devices) + 1) if len(devices) % n == 0)
+        raise ConfigError(f"--{flag}={count} does not divide {len(devices)} devices; choose {choices}")
+    width = len(devices) // count
+    return [devices[start : start + width] for start in range(0, len(devices), width)]
 
 
 class _Recipe(NamedTuple):
@@ -67,7 +82,9 @@ def _draft_recipe(config: EngineConfig, served: weights.ModelSource) -> _Recipe:
     return _Recipe(source, config)
 
 
-def _start(recipes: list[_Recipe], target: kernels.Target, samplers: SamplerSet, free_bytes: int) -> Engine:
+def _start(
+    recipes: list[_Recipe], target: kernels.Target, samplers: SamplerSet, free_bytes: int, moves_pages: bool
+) -> Engine:
     """The first recipe is the served model's; a second is the draft model's."""
     source, config = recipes[0]
     shapes = [weights.abstract_model(*recipe, target) for recipe in recipes]
@@ -75,14 +92,15 @@ def _start(recipes: list[_Recipe], target: kernels.Target, samplers: SamplerSet,
     programs = [Programs(each, samplers, sizes, target, config.quantize_kv_cache) for each in shapes]
     _log_sizes(source.name, target, programs)
     with Warmup() as warmup:
-        pending = [warmup.start(programs[0].all()), *(warmup.start(each.network()) for each in programs[1:])]
+        own = programs[0].all() + (programs[0].moves() if moves_pages else [])
+        pending = [warmup.start(own), *(warmup.start(each.network()) for each in programs[1:])]
         models = [weights.load_model(*recipe, target) for recipe in recipes]
         executables = [wait() for wait in pending]
     _log_buckets(warmup.seconds, sizes)
 
     runner = Runner(models[0], sizes, executables[0])
     drafter: Drafter | None = LookupDrafter(runner, config.max_draft_tokens) if config.prompt_lookup else None
-    if config.draft_model_id:
+    if len(recipes) > 1:
         network = Network(models[1], sizes, executables[1])
         drafter = ModelDrafter(runner, config.max_draft_tokens, network, relative_cost(shapes[1], shapes[0]))
     return Engine(runner, samplers, drafter)

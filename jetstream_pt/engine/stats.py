@@ -1,55 +1,58 @@
-"""A snapshot of the engines' counters."""
+"""A snapshot of engines' counters."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from jetstream_pt.engine.compiling import compilations
 from jetstream_pt.engine.engine import Engine
 from jetstream_pt.scheduling.buckets import bucket_for
 
 
-@dataclass(frozen=True)
-class Stats:
-    """Summed over the replicas."""
-
-    slots: int
-    running: int
-    waiting: int
-    pages: int
-    pages_in_use: int
-    preemptions: int
-    prefix_hit_tokens: int
-    compilations: int
-    drafted_tokens: int
-    accepted_tokens: int
-    steps: int
-    real_tokens: int
-    padded_tokens: int  # Positions in the buckets that ran, real tokens included.
+class Stats(NamedTuple):
     step_sizes: dict[int, int]
+    slots: int = 0
+    running: int = 0
+    waiting: int = 0
+    pages: int = 0
+    pages_in_use: int = 0
+    preemptions: int = 0
+    prefix_hit_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    receiving: int = 0  # Sequences that hold a slot while their pages come from another engine.
+    received_pages: int = 0
+    steps: int = 0
+    real_tokens: int = 0
+    padded_tokens: int = 0  # Positions in the buckets that ran, real tokens included.
+    compilations: int = 0  # Counted by process, not by engine.
+
+    def totals_only(self) -> "Stats":
+        """What remains true of an engine that has gone."""
+        return self._replace(slots=0, running=0, waiting=0, pages=0, pages_in_use=0, receiving=0)
 
 
-def snapshot(engines: list[Engine]) -> Stats:
+def snapshot(engine: Engine) -> Stats:
     """Safe from any thread: it only reads numbers, so it answers even while a step hangs."""
-    schedulers = [engine.scheduler for engine in engines]
-    step_sizes: Counter[int] = Counter()
-    padded_tokens = 0
-    for engine in engines:
-        sizes = dict(engine.step_sizes)
-        step_sizes.update(sizes)
-        padded_tokens += sum(bucket_for(engine.sizes.token_buckets, size) * count for size, count in sizes.items())
+    scheduler, sizes = engine.scheduler, dict(engine.step_sizes)
     return Stats(
-        slots=sum(engine.sizes.slots for engine in engines),
-        running=sum(scheduler.running for scheduler in schedulers),
-        waiting=sum(scheduler.waiting for scheduler in schedulers),
-        pages=sum(scheduler.pages.capacity for scheduler in schedulers),
-        pages_in_use=sum(scheduler.pages.in_use for scheduler in schedulers),
-        preemptions=sum(scheduler.preemptions for scheduler in schedulers),
-        prefix_hit_tokens=sum(scheduler.prefix_hit_tokens for scheduler in schedulers),
-        compilations=compilations(),
-        drafted_tokens=sum(engine.drafted_tokens for engine in engines),
-        accepted_tokens=sum(engine.accepted_tokens for engine in engines),
-        steps=step_sizes.total(),
-        real_tokens=sum(size * count for size, count in step_sizes.items()),
-        padded_tokens=padded_tokens,
-        step_sizes=dict(step_sizes),
+        step_sizes=sizes,
+        slots=engine.sizes.slots,
+        running=scheduler.running,
+        waiting=scheduler.waiting,
+        pages=scheduler.pages.capacity,
+        pages_in_use=scheduler.pages.in_use,
+        preemptions=scheduler.preemptions,
+        prefix_hit_tokens=scheduler.prefix_hit_tokens,
+        drafted_tokens=engine.drafted_tokens,
+        accepted_tokens=engine.accepted_tokens,
+        receiving=len(scheduler.receiving),
+        received_pages=engine.received_pages,
+        steps=sum(sizes.values()),
+        real_tokens=sum(size * count for size, count in sizes.items()),
+        padded_tokens=sum(bucket_for(engine.sizes.token_buckets, size) * count for size, count in sizes.items()),
     )
+
+
+def total(parts: Iterable[Stats]) -> Stats:
+    histograms, *numbers = zip(*parts, strict=True)
+    return Stats(dict(sum(map(Counter, histograms), Counter())), *map(sum, numbers))

@@ -8,11 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from jetstream_pt.config import EngineConfig
-from jetstream_pt.engine.jobs import Job
-from jetstream_pt.engine.service import Service
 from jetstream_pt.errors import InvalidRequestError, JetstreamError
 from jetstream_pt.params import SamplingParams
 from jetstream_pt.request import Delta, FinishReason, TokenLogprob
+from jetstream_pt.service import Job, Service
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]

@@ -29,6 +29,7 @@ class Scheduler:
         self.pages = pages
         self.page_table = np.zeros((slots, pages.pages_for(max_length)), np.int32)
         self.sequences: dict[int, Sequence] = {}
+        self.receiving: dict[Sequence, None] = {}  # They have a slot, and pages that another engine is to fill.
         self.preemptions = 0
         self.prefix_hit_tokens = 0
         self._buckets = buckets
@@ -68,6 +69,25 @@ class Scheduler:
         sequence.leasing = False
         sequence.limit = len(sequence.request.prompt) + sequence.request.max_tokens
         self._waiting.push(sequence)
+
+    def add_remote(self, request: Request, first_token: int) -> None:
+        """Queues a sequence that was prefilled elsewhere. When there is room, it appears in `receiving`."""
+        sequence = self.add(request)
+        sequence.tokens.append(first_token)
+        sequence.length += 1
+        sequence.unscored = 0
+        sequence.remote = True
+
+    def received(self, sequence: Sequence, *, filled: bool) -> None:
+        """It decodes from the next step on or, if its pages never came, is recomputed like a preempted one."""
+        del self.receiving[sequence]
+        sequence.remote = False
+        if filled:
+            sequence.computed = sequence.length - 1
+            self._publish(sequence)
+        else:
+            self._drop_pages(sequence)
+        bisect.insort(self._decoding if filled else self._preempted, sequence, key=_rank)
 
     def plan(self) -> Step | None:
         """The next step, or None if nothing can run."""
@@ -183,6 +203,9 @@ class Scheduler:
             sequence = self._prefilling = self._prefilling or (self._admit(step) if admit else None)
             if sequence is None:
                 return
+            if sequence.remote:
+                self.receiving[sequence], self._prefilling = None, None
+                continue
             start = sequence.computed
             count = self._chunk(step, min(sequence.length - start, budget - step.size))
             self._plan_scores(step, sequence, start + count)
@@ -223,7 +246,8 @@ class Scheduler:
                 return None
             sequence = self._waiting.pop()
             sequence.slot = self._free_slots.pop()
-            step.admitted.append(sequence)
+            if not sequence.remote:
+                step.admitted.append(sequence)
             if sequence.length == len(sequence.request.prompt):
                 sequence.cached_tokens = sequence.computed
                 self.prefix_hit_tokens += sequence.computed
@@ -278,6 +302,8 @@ class Scheduler:
         if sequence.slot != NO_SLOT:
             if sequence is self._prefilling:
                 self._prefilling = None
+            elif sequence.remote:
+                del self.receiving[sequence]
             else:
                 (self._decoding if sequence.pages else self._preempted).remove(sequence)
             self._free_slots.append(sequence.slot)

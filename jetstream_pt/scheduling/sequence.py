@@ -31,6 +31,7 @@ class Sequence:
     cached_tokens: int = 0
     unscored: int = 0  # Prompt tokens whose log-probabilities are wanted and not yet planned.
     leasing: bool = False  # It stops at its first token and keeps its pages for `insert`.
+    remote: bool = False  # Another engine has prefilled it, and will send the pages.
     ended: bool = False
 
 

@@ -86,9 +86,10 @@ def test_samples_share_a_prefill_even_without_the_prefix_cache(folder):
     assert all(len(sample.prompt_logprobs) == 97 for sample in samples)
 
 
-def test_scoring_alone_reports_no_token(llm):
-    (result,) = llm.generate([5, 6, 7], SamplingParams(max_tokens=0, prompt_logprobs=0))
-    assert (result.token_ids, result.text, len(result.prompt_logprobs)) == ([], "", 3)
+@pytest.mark.parametrize("length", [1, 128])
+def test_scoring_alone_reports_no_token_and_may_fill_the_context(llm, length):
+    (result,) = llm.generate([5] * length, SamplingParams(max_tokens=0, prompt_logprobs=0))
+    assert (result.token_ids, result.text, len(result.prompt_logprobs)) == ([], "", length)
 
 
 def test_a_prompt_gives_the_same_answer_cold_and_cached_and_salts_keep_tenants_apart(llm):
@@ -184,7 +185,8 @@ def test_new_weights_serve_as_a_fresh_engine_would(folder, llm, tmp_path):
     save_tiny_model(tmp_path)
     with start_llm(tmp_path, internal_use_random_weights=True) as other:
         (before,) = other.generate(range(10, 60), GREEDY)
-        assert other.service.update_weights(weights.open_model(llm.service.config)) == 1
+        staged = other.service.stage_weights(weights.open_model(llm.service.config))
+        assert other.service.commit_weights(staged) == 1
         (after,) = other.generate(range(10, 60), GREEDY)
     assert before.token_ids != after.token_ids == llm.generate(range(10, 60), GREEDY)[0].token_ids
     assert (after.cached_tokens, after.weight_version) == (0, 1)

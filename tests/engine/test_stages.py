@@ -14,7 +14,7 @@ from tests.support import SMALL, mixed_requests
 @pytest.fixture(scope="module")
 def engine(folder):
     config = EngineConfig(model_id=str(folder), **SMALL, max_cache_length=128, paged_attention_total_num_pages=20)
-    (replica,), _ = start_replicas(config, weights.open_model(config), jax.devices()[:1])
+    (replica,), _ = start_replicas(config, weights.open_model(config), jax.devices()[:1], 1 << 30)
     return replica.engine
 
 

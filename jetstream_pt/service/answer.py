@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from jetstream_pt.engine.jobs import Job
 from jetstream_pt.request import Delta, PromptReport, TokenEvent
+from jetstream_pt.service.jobs import Job
 from jetstream_pt.text import TextStream, Tokenizer
 
 Sink = Callable[[Delta], None]

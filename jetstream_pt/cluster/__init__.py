@@ -1,0 +1,1 @@
+"""Engines in other processes: the hosts of one model, and workers behind one port."""

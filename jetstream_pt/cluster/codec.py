@@ -1,0 +1,93 @@
+"""Messages as JSON and raw array bytes. Only the types listed here can be built from what a peer sends."""
+
+import json
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from jetstream_pt.engine import messages as m
+from jetstream_pt.engine.stats import Stats
+from jetstream_pt.errors import EngineError, JetstreamError, SamplerError
+from jetstream_pt.params import SamplingParams
+from jetstream_pt.request import PromptReport, Request, TokenEvent, TokenLogprob
+from jetstream_pt.sampling import Constraint
+
+_RECORDS = {
+    kind.__name__: kind
+    for kind in (
+        m.Submit,
+        m.Cancel,
+        m.CancelAll,
+        m.Leased,
+        m.Receive,
+        m.Want,
+        m.Export,
+        m.Pages,
+        m.Stop,
+        TokenEvent,
+        TokenLogprob,
+        PromptReport,
+        Stats,
+    )
+}
+_DTYPES = {dtype.name: dtype for dtype in map(np.dtype, (np.int8, np.int32, np.float32, ml_dtypes.bfloat16))}
+
+
+def encode(value: Any) -> tuple[bytes, list[np.ndarray]]:
+    """The JSON, and the bytes of each array that it refers to."""
+    arrays: list[np.ndarray] = []
+
+    def plain(value: Any) -> Any:
+        match value:
+            case None | bool() | int() | float() | str():
+                return value
+            case Request(request_id, prompt, params, max_tokens, stop_ids, salt):
+                return {"Request": [request_id, prompt, params.to_json(), max_tokens, sorted(stop_ids), salt]}
+            case PromptReport():  # Clocks differ between hosts, so a time travels as an offset from now.
+                return {"PromptReport": plain(tuple(value._replace(started_at=value.started_at - time.monotonic())))}
+            case tuple() if type(value).__name__ in _RECORDS:
+                return {type(value).__name__: [plain(field) for field in value]}
+            case tuple() | list():
+                return [plain(item) for item in value]
+            case dict():
+                return {"dict": [plain(pair) for pair in value.items()]}
+            case np.ndarray():
+                arrays.append(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
+                return {"array": [len(arrays) - 1, value.dtype.name, value.shape]}
+            case JetstreamError():
+                return {"error": [isinstance(value, SamplerError), str(value)]}
+            case Constraint():  # The receiver compiles its own from the request.
+                return None
+        raise TypeError(f"a {type(value).__name__} cannot be sent to another process")
+
+    return json.dumps(plain(value), separators=(",", ":")).encode(), arrays
+
+
+def decode(text: bytes | memoryview, arrays: Sequence[np.ndarray]) -> Any:
+    """Lists come back as tuples."""
+
+    def built(value: Any) -> Any:
+        if isinstance(value, list):
+            return tuple(map(built, value))
+        if not isinstance(value, dict):
+            return value
+        ((tag, fields),) = value.items()
+        match tag, fields:
+            case "Request", [request_id, prompt, params, max_tokens, stop_ids, salt]:
+                params = SamplingParams.from_json(params)
+                return Request(request_id, tuple(prompt), params, max_tokens, frozenset(stop_ids), salt)
+            case "PromptReport", _:
+                report = PromptReport(*built(fields))
+                return report._replace(started_at=report.started_at + time.monotonic())
+            case "dict", _:
+                return dict(built(fields))
+            case "array", [index, dtype, shape]:
+                return arrays[index].view(_DTYPES[dtype]).reshape(shape)
+            case "error", [own_fault, message]:
+                return (SamplerError if own_fault else EngineError)(message)
+        return _RECORDS[tag](*built(fields))
+
+    return built(json.loads(bytes(text)))

@@ -1,0 +1,71 @@
+"""What two processes must have in common to work on the same sequences, as facts that can be compared by name."""
+
+import dataclasses
+import hashlib
+import inspect
+import marshal
+from collections.abc import Mapping
+from pathlib import Path
+
+import jax
+
+from jetstream_pt import __version__, weights
+from jetstream_pt.config import EngineConfig
+from jetstream_pt.sampling.registry import load_samplers
+
+Facts = Mapping[str, str]
+
+_PRECISION = ("bf16_enable", "quantize_")
+# Paths are compared by what they hold, and the rest may differ from host to host.
+_LOCAL = (
+    *("model_id", "checkpoint_path", "tokenizer_path", "working_dir", "sharding_config", "sampler_plugin", "hf_token"),
+    *("host_index", "coordinator_address", "cpu_threads", "step_timeout", "internal_jax_"),
+)
+_SHOWN = 4
+
+
+def model_facts(config: EngineConfig, source: weights.ModelSource) -> dict[str, str]:
+    """What a server must share with its workers, even if it runs no engine itself."""
+    flags = {f"--{name}": value for name, value in vars(config).items() if name.startswith(_PRECISION)}
+    model = {f"the model's {f.name}": getattr(source.config, f.name) for f in dataclasses.fields(source.config)}
+    samplers = {f"sampler {name}": _code_digest(s.cls) for name, s in load_samplers(config.sampler_plugin).items()}
+    return {name: str(value) for name, value in {"version": __version__, **flags, **model, **samplers}.items()}
+
+
+def weight_facts(source: weights.ModelSource) -> dict[str, str]:
+    return {f"weight {name}": digest for name, digest in weights.fingerprint(source).items()}
+
+
+def host_facts(config: EngineConfig, source: weights.ModelSource) -> dict[str, str]:
+    """Enough for hosts to compile the same programs and plan the same steps."""
+    flags = {f"--{name}": str(value) for name, value in vars(config).items() if not name.startswith(_LOCAL)}
+    sharding = Path(config.sharding_config).expanduser()
+    return {
+        "JAX version": jax.__version__,
+        **flags,
+        "--sharding_config": _digest(sharding.read_bytes()) if sharding.is_file() else sharding.name,
+        **model_facts(config, source),
+        **weight_facts(source),
+    }
+
+
+def differences(ours: Facts, theirs: Facts, our_name: str, their_name: str) -> str:
+    """Empty if there are none."""
+    names = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
+    shown = [
+        f"{name} is {ours.get(name, 'missing')} on {our_name} and {theirs.get(name, 'missing')} on {their_name}"
+        for name in names[:_SHOWN]
+    ]
+    return "; ".join(shown) + (f"; and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")
+
+
+def _code_digest(sampler: type) -> str:
+    """Of the whole module where it has a file, since a sampler may call its neighbours."""
+    try:
+        return _digest(Path(inspect.getfile(sampler)).read_bytes())
+    except (OSError, TypeError):
+        return _digest(marshal.dumps(sampler.sample.__code__))  # type: ignore[attr-defined]
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:12]

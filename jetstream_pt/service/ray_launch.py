@@ -1,0 +1,105 @@
+"""Starts workers as Ray actors, one on each host, for a server or a terminal in this process to drive."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+import queue
+import socket
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from jetstream_pt.cluster.placement import Host, RayConfig, place
+from jetstream_pt.cluster.ray_runtime import ray_session
+from jetstream_pt.config import EngineConfig
+from jetstream_pt.errors import ConfigError, JetstreamError
+
+logger = logging.getLogger(__name__)
+
+_ENGINE_OF_ITS_OWN = ("coordinator_address", "prefill_devices", "prefill_workers", "decode_workers", "shard_on_batch")
+
+
+@contextlib.contextmanager
+def launched(config: EngineConfig, ray_config: RayConfig) -> Iterator[EngineConfig]:
+    """The settings for a `Service` here. Without --use_ray they are `config` itself, and nothing is started."""
+    if not ray_config.use_ray:
+        yield config
+        return
+    for name in _ENGINE_OF_ITS_OWN:
+        if getattr(config, name):
+            raise ConfigError(f"--{name} cannot be combined with --use_ray, which places one engine on each slice")
+    with ray_session(ray_config.ray_address) as ray, contextlib.ExitStack() as actors:
+        plain = dataclasses.replace(config, is_disaggregated=False, num_hosts=0)
+        engines = [_start(ray, actors, hosts, plain, ray_config) for hosts in place(ray.nodes(), config, ray_config)]
+        decode, *prefill = (_address(ray, starting) for starting in engines)
+        yield dataclasses.replace(plain, decode_workers=(decode,), prefill_workers=tuple(prefill))
+
+
+def _start(
+    ray: Any, actors: contextlib.ExitStack, hosts: list[Host], config: EngineConfig, ray_config: RayConfig
+) -> list:
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    handles = []
+    for host in hosts:
+        environment = {} if host.chips else {"JAX_NUM_CPU_DEVICES": str(ray_config.worker_chips or 1)}
+        options = {
+            "num_cpus": 0,
+            "resources": {"TPU": host.chips} if host.chips else {},
+            "scheduling_strategy": NodeAffinitySchedulingStrategy(host.node_id, soft=False),
+            "runtime_env": {"env_vars": environment},
+        }
+        handles.append(ray.remote(_HostActor).options(**options).remote())
+        actors.callback(ray.kill, handles[-1])
+    flags = [dataclasses.asdict(config) for _ in hosts]
+    if len(hosts) > 1 and not hosts[0].chips:  # The hosts of a TPU slice find each other.
+        coordinator = f"{hosts[0].address}:{ray.get(handles[0].free_port.remote(hosts[0].address))}"
+        for index, each in enumerate(flags):
+            each.update(coordinator_address=coordinator, num_hosts=len(hosts), host_index=index)
+    return [
+        handle.start.remote(json.dumps(each), host.address)
+        for handle, each, host in zip(handles, flags, hosts, strict=True)
+    ]
+
+
+def _address(ray: Any, starting: list) -> str:
+    """Of whichever host turns out to be host 0. The others answer only if they fail."""
+    (first,), _ = ray.wait(starting)
+    try:
+        address, error = ray.get(first)
+    except ray.exceptions.RayError as died:
+        raise ConfigError(f"a host's actor failed to start; see its log: {str(died).splitlines()[0]}") from died
+    if error:
+        raise ConfigError(error)
+    return address
+
+
+class _HostActor:
+    def free_port(self, host: str) -> int:
+        with socket.create_server((host, 0)) as probe:
+            return probe.getsockname()[1]
+
+    def start(self, flags: str, host: str) -> tuple[str, str]:
+        """The address that it listens on, or why it could not start."""
+        from jetstream_pt.service.roles import run_worker
+
+        logging.basicConfig(format="%(levelname)s %(message)s")
+        logging.getLogger("jetstream_pt").setLevel(logging.INFO)
+        outcome: queue.SimpleQueue[tuple[str, str]] = queue.SimpleQueue()
+        answered = threading.Event()
+
+        def run() -> None:
+            try:
+                run_worker(EngineConfig(**json.loads(flags)), f"{host}:0", lambda address: outcome.put((address, "")))
+            except Exception as error:
+                logger.error("%s", error, exc_info=not isinstance(error, JetstreamError))
+                outcome.put(("", str(error) or type(error).__name__))
+                if answered.is_set():
+                    os._exit(1)  # Closes its links and frees its chips, which a hung step would otherwise keep.
+
+        threading.Thread(target=run, name="worker", daemon=True).start()
+        result = outcome.get()
+        answered.set()
+        return result
