@@ -9,7 +9,7 @@ from jetstream_pt.errors import JetstreamError
 from jetstream_pt.request import Delta
 
 if TYPE_CHECKING:
-    from jetstream_pt.engine.service import Job
+    from jetstream_pt.service import Job
 
 
 class Generation:

@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 if TYPE_CHECKING:
-    from jetstream_pt.engine.service import Service
+    from jetstream_pt.service import Service
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 OUTCOMES = ("ok", "cancelled", "invalid", "overloaded", "unavailable", "error")
@@ -87,7 +87,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         stats = self._service.stats()
-        used = stats.running / stats.slots
+        used = stats.running / stats.slots if stats.slots else 1.0  # Workers can all be away.
         gauges = {
             "jetstream_prefill_backlog_size": (stats.waiting, "Sequences waiting for a slot."),
             "num_requests_waiting": (stats.waiting, "Sequences waiting for a slot."),
@@ -100,13 +100,16 @@ class Metrics(Collector):
         engine_gauges = {
             "jetstream_slots_used_percentage": (used, "Busy slots, from 0 to 1."),
             "jetstream_slots_available_percentage": (1 - used, "Free slots, from 0 to 1."),
-            "jetstream_transfer_backlog_size": (0, "Zero: a prompt is prefilled in the pool that decodes it."),
-            "jetstream_generate_backlog_size": (0, "Zero: a prompt is prefilled in the slot that decodes it."),
+            "jetstream_transfer_backlog_size": (stats.receiving, "Sequences whose pages are on their way."),
+            "jetstream_generate_backlog_size": (0, "Zero: a sequence has its slot before its pages come."),
         }
         counters = {
             "jetstream_compilations": (stats.compilations, "Programs compiled."),
             "jetstream_preemptions": (stats.preemptions, "Sequences put back in the queue for want of pages."),
             "jetstream_prefix_cache_hit_tokens": (stats.prefix_hit_tokens, "Prompt tokens found in the cache."),
+            "jetstream_drafted_tokens": (stats.drafted_tokens, "Tokens proposed by speculation."),
+            "jetstream_accepted_tokens": (stats.accepted_tokens, "Proposed tokens that were kept."),
+            "jetstream_transferred_pages": (stats.received_pages, "Pages received from a prefill engine."),
             "jetstream_steps": (stats.steps, "Engine steps."),
             "jetstream_step_tokens": (stats.real_tokens, "Tokens in those steps."),
             "jetstream_step_padded_tokens": (stats.padded_tokens, "Tokens in those steps, with their padding."),

@@ -9,6 +9,7 @@ import logging
 import re
 import time
 import uuid
+import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
@@ -21,7 +22,7 @@ from jetstream_pt.serving.metrics import Metrics
 from jetstream_pt.serving.settings import MAX_UNREAD_TOKENS
 
 if TYPE_CHECKING:
-    from jetstream_pt.engine.service import Service
+    from jetstream_pt.service import Service
 
 __all__ = ["Generation", "Orchestrator", "request_id_from"]
 
@@ -49,7 +50,8 @@ class Orchestrator:
         self._log_prompts = log_prompts
         self._draining = False
         self._preparing = 0
-        self._open: set[Generation] = set()
+        # Weak, so that an answer whose reader died without `cancel` does not count against the limit for ever.
+        self._open: weakref.WeakSet[Generation] = weakref.WeakSet()
         self._unread_bound = 0  # Never below the true total; recounted only when it passes the limit.
         self._inbox: collections.deque[tuple[Generation, Delta]] = collections.deque()
         self._delivery_due = False
@@ -78,8 +80,7 @@ class Orchestrator:
         arrived_at, loop = time.monotonic(), asyncio.get_running_loop()
         if self._log_prompts:
             logger.info("request %s prompt %r", request_id, prompt)
-        constrained = any(x is not None for x in (params.json_schema, params.regex, params.choice, params.grammar))
-        threads = self._slow if constrained or len(prompt) > _LONG_PROMPT else self._quick
+        threads = self._slow if params.constrained or len(prompt) > _LONG_PROMPT else self._quick
         prepare = functools.partial(self.service.prepare, prompt, params, add_bos=add_bos, jetstream=jetstream)
         self._preparing += 1
         try:

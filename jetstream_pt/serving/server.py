@@ -24,7 +24,7 @@ from jetstream_pt.serving.orchestrator import Orchestrator
 from jetstream_pt.serving.settings import ServerConfig
 
 if TYPE_CHECKING:
-    from jetstream_pt.engine.service import Service
+    from jetstream_pt.service import Service
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +35,9 @@ _TRAFFIC_SECONDS = 60
 
 def serve(engine_config: EngineConfig, config: ServerConfig) -> int:
     """Serves until SIGTERM or SIGINT (exit status 0) or an engine failure (1). Call it from the main thread."""
+    if engine_config.host_index:
+        _load(engine_config).close()  # Only host 0 has clients. The others follow it in here, until it stops.
+        return 0
     began = time.monotonic()
     listening.check_tls(config)
     _check_traffic_file(config.save_traffic)
@@ -42,10 +45,7 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> int:
         listening.raise_file_limit(engine_config.max_queued_requests)
         if warning := listening.exposure_warning(config, listening.is_loopback(sockets["port"])):
             logger.warning("%s", warning)
-
-        from jetstream_pt.engine.service import Service
-
-        with Service(engine_config) as service:
+        with _load(engine_config) as service:
             try:
                 asyncio.run(_run_process(service, config, sockets, began))
             finally:
@@ -54,6 +54,12 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> int:
                     signal.signal(signal.SIGALRM, signal.SIG_DFL)
                     signal.alarm(_EXIT_SECONDS)
             return 0 if service.failure is None else 1
+
+
+def _load(config: EngineConfig) -> "Service":
+    from jetstream_pt.service import Service  # Importing JAX takes seconds, which a bad flag need not wait.
+
+    return Service(config)
 
 
 async def _run_process(
