@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from jetstream_pt.engine.jobs import MAX_CHARACTERS_PER_TOKEN, MIN_CHARACTER_LIMIT
 from jetstream_pt.errors import InvalidRequestError
+from jetstream_pt.service.jobs import MAX_CHARACTERS_PER_TOKEN, MIN_CHARACTER_LIMIT
 from jetstream_pt.serving.http.schemas import Conversation, Message, Tool, ToolCall
 from jetstream_pt.text import Tokenizer
 from jetstream_pt.text.reasoning import thinks

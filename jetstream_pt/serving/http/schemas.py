@@ -7,6 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
 
+from jetstream_pt import params
+
 MAX_CHOICES = 1024  # Prompts times n.
 MAX_MESSAGES = 8192
 MAX_TOOLS = 128
@@ -16,6 +18,11 @@ _Item = TypeVar("_Item")
 Items = Annotated[list[_Item], Field(fail_fast=True)]
 Object = dict[str, Any]
 Name = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")]
+
+
+def _ranged(low: float, high: float, description: str | None = None) -> Any:
+    """An optional number whose bounds appear in the OpenAPI description; `SamplingParams` enforces them."""
+    return Field(None, description=description, json_schema_extra={"minimum": low, "maximum": high})
 
 
 class Body(BaseModel):
@@ -80,31 +87,31 @@ class ModelRequest(Body):
 class SamplingFields(Body):
     """The fields that `SamplingParams` has under the same name and type."""
 
-    n: int | None = None
+    n: int | None = _ranged(1, params.MAX_SAMPLES)
     seed: int | None = None
     sampler: str | None = Field(None, description="A name from /v1/samplers.")
     sampler_params: Object | None = Field(None, description="That sampler's fields.")
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: Object | None = Field(None, description="Token id to bias.")
+    temperature: float | None = _ranged(0, params.MAX_TEMPERATURE)
+    top_k: int | None = _ranged(-1, params.MAX_INT)
+    top_p: float | None = _ranged(0, 1)
+    min_p: float | None = _ranged(0, 1)
+    repetition_penalty: float | None = _ranged(params.MIN_REPETITION_PENALTY, params.MAX_REPETITION_PENALTY)
+    presence_penalty: float | None = _ranged(-params.MAX_PENALTY, params.MAX_PENALTY)
+    frequency_penalty: float | None = _ranged(-params.MAX_PENALTY, params.MAX_PENALTY)
+    logit_bias: Object | None = Field(None, description="From token id to a bias of -100 to 100.")
     stop: str | Items[str] | None = None
     stop_token_ids: Items[int] | None = None
-    min_tokens: int | None = None
+    min_tokens: int | None = _ranged(0, params.MAX_INT)
     ignore_eos: bool | None = None
-    prompt_logprobs: int | None = None
-    priority: int | None = Field(None, description="Lower is served sooner.")
+    prompt_logprobs: int | None = _ranged(0, params.MAX_LOGPROBS)
+    priority: int | None = _ranged(-params.MAX_INT, params.MAX_INT, "Lower is served sooner.")
     cache_salt: str | None = Field(None, description="Cached prefixes are shared only under equal salts.")
 
 
 class GenerationRequest(SamplingFields, ModelRequest):
     unsupported = frozenset({"use_beam_search", "length_penalty", "truncate_prompt_tokens", "bad_words"})
 
-    max_tokens: int | None = None
+    max_tokens: int | None = _ranged(0, params.MAX_INT)
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
@@ -124,7 +131,7 @@ class GenerationRequest(SamplingFields, ModelRequest):
 class CompletionRequest(GenerationRequest):
     prompt: str | Items[int] | Items[str] | Items[Items[int]]
     echo: bool | None = None
-    logprobs: int | None = Field(None, description="Alternatives to report beside each token.")
+    logprobs: int | None = _ranged(0, params.MAX_LOGPROBS, "Alternatives to report beside each token.")
     add_special_tokens: bool | None = Field(None, description="Add the model's BOS. Default: to text, not to ids.")
     best_of: int | None = Field(None, description="Only the value of n.")
     suffix: Literal[""] | None = None
@@ -204,9 +211,9 @@ class ChatRequest(GenerationRequest, Conversation):
     }
 
     messages: Messages
-    max_completion_tokens: int | None = None
+    max_completion_tokens: int | None = _ranged(0, params.MAX_INT)
     logprobs: bool | None = None
-    top_logprobs: int | None = None
+    top_logprobs: int | None = _ranged(0, params.MAX_LOGPROBS)
     tool_choice: Literal["none", "auto", "required"] | NamedToolChoice | None = None
     parallel_tool_calls: bool | None = None
 

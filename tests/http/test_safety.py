@@ -1,0 +1,233 @@
+import contextlib
+import json
+import logging
+import socket
+import time
+
+import httpx
+import openai
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jetstream_pt.serving.http import gate, reply, schemas
+from tests.http import rig
+
+TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
+HELLO = [{"role": "user", "content": "hello"}]
+TOOL = {"type": "function", "function": {"name": "f"}}
+GOOD = {
+    TEXT: {"prompt": "x", "max_tokens": 2},
+    CHAT: {"messages": HELLO, "max_tokens": 2},
+    "/v1/generate": {"max_tokens": 2, "text_content": {"text": "x"}},
+    "/tokenize": {"prompt": "x"},
+    "/detokenize": {"tokens": [5]},
+}
+JSON = {"Content-Type": "application/json"}
+
+
+def post(http, path, **fields):
+    return http.post(path, content=json.dumps(GOOD[path] | fields), headers=JSON)
+
+
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def outcomes(http, outcome):
+    [line] = [line for line in http.get("/metrics").text.splitlines() if "_total" in line and f'"{outcome}"' in line]
+    return float(line.split()[-1])
+
+
+@contextlib.contextmanager
+def raw_request(server, path, body, length=None):
+    host, port = server.address.split(":")
+    head = f"POST {path} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {rig.KEY}\r\nContent-Type: application/json\r\n"
+    with socket.create_connection((host, int(port)), timeout=120) as connection:
+        connection.sendall(f"{head}Content-Length: {length or len(body)}\r\n\r\n{body}".encode())
+        yield connection
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "param", "words"),
+    [
+        (TEXT, {"temprature": 1}, "temprature", "did you mean 'temperature'"),
+        (TEXT, {"use_beam_search": True}, "use_beam_search", "not supported"),
+        (TEXT, {"suffix": "tail"}, "suffix", "must be ''"),
+        (TEXT, {"best_of": 3}, "best_of", "equals n"),
+        (TEXT, {"temperature": float("nan")}, "temperature", "finite"),
+        (TEXT, {"temperature": "1"}, "temperature", "number"),
+        (TEXT, {"n": 129}, "n", "128"),
+        (TEXT, {"n": True}, "n", "integer"),
+        (TEXT, {"stop": ["a"] * 65}, "stop", "64"),
+        (TEXT, {"logit_bias": {"300": 1}}, "logit_bias", "300"),
+        (TEXT, {"sampler": "greedyy"}, "sampler", "did you mean"),
+        (TEXT, {"prompt": None}, "prompt", "string or a valid list"),
+        (TEXT, {"prompt": []}, "prompt", "empty"),
+        (TEXT, {"prompt": [[5], [300]], "stream": True}, "prompt", "300"),
+        (TEXT, {"prompt": [5] * 640}, "prompt", "640"),
+        (TEXT, {"prompt": ["a"] * 9, "n": 128}, "prompt", "1024"),
+        (TEXT, {"stream_options": {"include_usage": True}}, "stream_options", "needs stream"),
+        (TEXT, {"guided_regex": "("}, "guided_regex", "regex"),
+        (TEXT, {"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice", "keep one"),
+        (TEXT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema", "json_schema"),
+        (TEXT, {"guided_json": json.loads('{"items":' * 70 + "{}" + "}" * 70)}, "guided_json", "64 levels"),
+        (CHAT, {"messages": []}, "messages", "at least 1"),
+        (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content", "required"),
+        (CHAT, {"messages": [{"role": "king", "content": ""}]}, "messages[0].role", "'assistant'"),
+        (
+            CHAT,
+            {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
+            "messages[0].content[0].image_url",
+            "not supported",
+        ),
+        (CHAT, {"messages": [{"role": "user", "content": "~" * 700}]}, "messages", "640"),
+        (CHAT, {"messages": [{"role": "user", "content": "~" * (1 << 20)}]}, "messages", "characters"),
+        (CHAT, {"logprobs": True, "top_logprobs": 1000000}, "top_logprobs", "20"),
+        (CHAT, {"top_logprobs": 1}, "top_logprobs", "needs logprobs"),
+        (CHAT, {"max_completion_tokens": 3}, "max_tokens", "differ"),
+        (CHAT, {"functions": [{"name": "f"}]}, "functions", "not supported"),
+        (CHAT, {"store": True}, "store", "must be"),
+        (CHAT, {"reasoning_effort": "high"}, "reasoning_effort", "template"),
+        (CHAT, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs", "messages"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice", "at least one"),
+        (CHAT, {"tool_choice": TOOL}, "tool_choice", "'f'"),
+        (CHAT, {"tool_choice": {"type": "function"}}, "tool_choice.function", "required"),
+        (CHAT, {"tools": [TOOL, TOOL]}, "tools", "same name"),
+        (CHAT, {"tools": [TOOL] * 129}, "tools", "128"),
+        (CHAT, {"tools": [TOOL], "guided_regex": "a"}, "guided_regex", "tool_choice"),
+        ("/tokenize", {"messages": HELLO}, "prompt", "exactly one"),
+        ("/tokenize", {"tools": [TOOL]}, "tools", "with messages"),
+        ("/detokenize", {"tokens": [-1]}, "tokens", "299"),
+        ("/v1/generate", {"temperature": 1}, "temperature", "unknown"),
+        ("/v1/generate", {"text_content": None}, "text_content", "exactly one"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refusals_name_the_field(http, path, fields, param, words):
+    response = post(http, path, **fields)
+    error = response.json()["error"]
+    assert response.status_code == (422 if path == "/v1/generate" else 400)
+    assert (error["param"], error["type"]) == (param, "invalid_request_error")
+    assert words in error["message"] and "\n" not in error["message"]
+    assert post(http, path).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "words"),
+    [
+        (b"", 400, "required"),
+        (b"[]", 400, "object"),
+        (b'{"prompt": ', 400, "not valid JSON"),
+        (b'{"prompt": "\xff"}', 400, "not valid JSON"),
+        (rb'{"prompt": "\ud800"}', 400, "not valid JSON"),
+        (b'{"prompt": "x", "seed": %b}' % (b"9" * 5000), 400, "not valid JSON"),
+        (b"[" * gate.MAX_NESTING + b"]" * gate.MAX_NESTING, 400, "object"),
+        (b"[" * (gate.MAX_NESTING + 1) + b"0" + b"]" * (gate.MAX_NESTING + 1), 400, "200 levels"),
+        (b"[" + b"{}," * gate.MAX_BRACKETS + b"0]", 413, "brackets"),
+        (b" " * ((2 << 20) + 1), 413, "2097152 bytes"),
+        (iter([b" " * (1 << 20)] * 3), 413, "2097152 bytes"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_bodies(http, body, status, words):
+    response = http.post(TEXT, content=body, headers=JSON)
+    assert response.status_code == status
+    assert words in response.json()["error"]["message"]
+    assert post(http, TEXT).status_code == 200
+
+
+def test_other_refusals_have_the_error_body_too(http):
+    responses = [
+        http.post(TEXT, content=json.dumps(GOOD[TEXT])),
+        http.get(TEXT),
+        http.get("/nothing"),
+        post(http, CHAT, model="other"),
+    ]
+    assert [response.status_code for response in responses] == [415, 405, 404, 404]
+    assert all(response.json()["error"].keys() == {"message", "type", "param", "code"} for response in responses)
+
+
+def test_a_huge_or_stalled_body_is_not_waited_for(server, monkeypatch):
+    with raw_request(server, TEXT, "{", length=1 << 40) as connection:
+        assert connection.recv(64).startswith(b"HTTP/1.1 413")
+    monkeypatch.setattr(gate, "BODY_SECONDS", 0.01)
+    with raw_request(server, TEXT, "{", length=2) as connection:
+        assert connection.recv(64).startswith(b"HTTP/1.1 408")
+
+
+def test_an_unstreamed_reply_is_bounded(http, monkeypatch):
+    monkeypatch.setattr(reply, "MAX_UNSTREAMED_LOGPROBS", 30)
+    assert "stream it" in post(http, TEXT, logprobs=20, ignore_eos=True).json()["error"]["message"]
+    assert rig.events(post(http, TEXT, logprobs=20, ignore_eos=True, stream=True))[-1] == "[DONE]"
+
+
+leaves = st.sampled_from([None, True, False, 0, 1, -1, 2**70, 0.5, float("inf"), "", "a", "\x00", "auto", "{}", TOOL])
+keys = st.sampled_from(["type", "json", "regex", "role", "content", "function", "name", "schema", "5", "a b", ""])
+values = st.recursive(leaves, lambda v: st.lists(v, max_size=2) | st.dictionaries(keys, v, max_size=2), max_leaves=4)
+
+
+@pytest.mark.parametrize(("path", "body"), [(TEXT, schemas.CompletionRequest), (CHAT, schemas.ChatRequest)])
+@settings(derandomize=True, deadline=None, max_examples=150, database=None)
+@given(data=st.data())
+def test_no_value_in_any_field_is_a_server_error(http, path, body, data):
+    fields = data.draw(st.dictionaries(st.sampled_from(sorted(body.model_fields)), values, min_size=1, max_size=2))
+    assert post(http, path, **fields).status_code in (200, 400, 404)
+
+
+@pytest.mark.parametrize("authorization", [b"", b"Bearer", b"Bearer wrong", rig.KEY.encode(), b"Bearer \xe9"])
+def test_the_key_guards_all_but_health_and_the_page(server, authorization):
+    with httpx.Client(base_url=server.url, headers={"Authorization": authorization}) as http:
+        assert {post(http, path).status_code for path in GOOD} == {401}
+        assert {http.get(path).status_code for path in ("/v1/models", "/v1/samplers", "/metrics", "/health/")} == {401}
+        assert {http.get(path).status_code for path in ("/", "/health", "/v1/health")} == {200}
+
+
+def test_the_official_client_recognises_a_wrong_key(client):
+    with pytest.raises(openai.AuthenticationError) as refusal:
+        client.with_options(api_key="wrong").models.list()
+    assert refusal.value.code == "invalid_api_key"
+
+
+def test_request_ids_reach_the_reply_and_the_log_but_prompts_do_not(http, caplog):
+    caplog.set_level(logging.INFO, "jetstream_pt")
+    before = outcomes(http, "invalid")
+    response = http.post(TEXT, json={"prompt": "private", "max_tokens": 1}, headers={"X-Request-Id": "mine-1"})
+    assert (response.headers["x-request-id"], response.json()["id"]) == ("mine-1", "cmpl-mine-1")
+    for refused in ({"prompt": "private", "n": 0}, {"prompt": ""}):
+        assert "<" not in http.post(TEXT, json=refused, headers={"X-Request-Id": "<b> x"}).headers["x-request-id"]
+    assert "mine-1" in caplog.text and "private" not in caplog.text
+    assert outcomes(http, "invalid") == before + 2
+
+
+LONG = {"max_tokens": 480, "ignore_eos": True}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "fields", "requests"),
+    [(TEXT, {"n": 128}, 1), (TEXT, {"prompt": ["a", "b"], "n": 64}, 2), (CHAT, {"n": 128}, 1)],
+)
+def test_a_full_queue_is_429_and_hanging_up_empties_it(server, http, llm, path, fields, requests, stream):
+    stats = llm.service.stats
+    until(lambda: stats().running + stats().waiting == 0)
+    cancelled, steps = outcomes(http, "cancelled"), stats().steps
+    with raw_request(server, path, json.dumps(GOOD[path] | LONG | fields | {"stream": stream})):
+        until(lambda: stats().running + stats().waiting > 64)
+        refusal = post(http, TEXT, n=64, stream=stream)
+        assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "1")
+        assert refusal.json()["error"]["type"] == "rate_limit_error"
+    until(lambda: stats().running + stats().waiting + stats().pages_in_use == 0)
+    assert outcomes(http, "cancelled") == cancelled + requests
+    assert stats().steps - steps < 128 * 480 / llm.service.slots / 2
+    assert server.orchestrator.open_requests == 0
+    assert post(http, TEXT).status_code == 200
+
+
+def test_one_bad_prompt_cancels_the_others(server, http):
+    cancelled = outcomes(http, "cancelled")
+    assert post(http, TEXT, prompt=["a", ""], n=64, **LONG).status_code == 400
+    assert (outcomes(http, "cancelled"), server.orchestrator.open_requests) == (cancelled + 1, 0)
