@@ -14,7 +14,7 @@ from jetstream_pt.params import SamplingParams
 from jetstream_pt.request import Delta
 
 if TYPE_CHECKING:
-    from jetstream_pt.engine.service import Service
+    from jetstream_pt.service import Service
 
 Arrivals = queue.SimpleQueue[tuple[float, int, Delta]]
 

@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING
 
 from jetstream_pt.cli.flags import parse
 from jetstream_pt.cli.profiling import ProfilingConfig, tracing
+from jetstream_pt.cluster.placement import RayConfig
 from jetstream_pt.config import EngineConfig, Settings, setting
 from jetstream_pt.errors import ConfigError, InvalidRequestError, SamplerError
 from jetstream_pt.params import SamplingParams
 from jetstream_pt.request import Delta
 
 if TYPE_CHECKING:
-    from jetstream_pt.engine.service import Service
+    from jetstream_pt.service import Service
 
 EXAMPLES = (
     "Why is the sky blue at noon and red at dusk?",
@@ -96,10 +97,13 @@ class Conversation:
 
 
 def main(argv: list[str]) -> int:
-    engine_config, config, profiling = parse(argv, EngineConfig, InteractiveConfig, ProfilingConfig)
-    from jetstream_pt.engine.service import Service
+    engine_config, config, profiling, ray = parse(argv, EngineConfig, InteractiveConfig, ProfilingConfig, RayConfig)
+    if ray.use_ray and profiling.profiling_output:
+        raise ConfigError("--profiling_output traces this process, and with --use_ray the engines run in others")
+    from jetstream_pt.service import Service
+    from jetstream_pt.service.ray_launch import launched
 
-    with Service(engine_config) as service, tracing(profiling) as decoding:
+    with launched(engine_config, ray) as placed, Service(placed) as service, tracing(profiling) as decoding:
         conversation = Conversation(service, config, decoding)
         if sys.stdin is not None and sys.stdin.isatty():
             return _chat(conversation, service.name)

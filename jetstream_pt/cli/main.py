@@ -19,6 +19,7 @@ COMMANDS = {
     "serve": "Serve a model over JetStream's gRPC and OpenAI's HTTP protocol.",
     "interactive": "Chat with a model at the terminal, or answer lines from a pipe.",
     "batch": "Answer a file of prompts; run it again to resume.",
+    "worker": "Run an engine that a server drives: for prefill, or as one more replica.",
     "plan": "Tell whether a model fits a TPU slice, without the slice.",
     "list": "List the hub ids whose architectures are built in.",
     "convert": "Write a checkpoint as one safetensors file, quantized if asked.",

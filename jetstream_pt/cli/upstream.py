@@ -1,4 +1,4 @@
-"""jetstream-pytorch's flags that are not ours: each is mapped, accepted with a notice, or refused.
+"""jetstream-pytorch's flags that are not ours: each is mapped, or accepted with a notice.
 
 A command that declares one of these names itself keeps it.
 """
@@ -16,16 +16,12 @@ _DEFAULT_INPUT_LENGTH = 1024
 
 class OldFlag(NamedTuple):
     type: type
-    fate: Literal["mapped", "ignored", "refused"]
+    fate: Literal["mapped", "ignored"]
     note: str
 
 
 def _ignored(note: str, **types: type) -> dict[str, OldFlag]:
     return {name: OldFlag(kind, "ignored", note) for name, kind in types.items()}
-
-
-def _refused(note: str, **types: type) -> dict[str, OldFlag]:
-    return {name: OldFlag(kind, "refused", note) for name, kind in types.items()}
 
 
 FLAGS: Mapping[str, OldFlag] = {
@@ -58,8 +54,6 @@ FLAGS: Mapping[str, OldFlag] = {
         profiling_prefill=bool,
     ),
     **_ignored("only `jpt benchmark_offline` writes that table", benchmark_save_offline_result_to_file=str),
-    **_refused("there is no Ray launcher", tpu_chips=int, worker_chips=int, tpu_generation=str),
-    **_refused("name the decode side with --decode_workers", decode_pod_slice_name=str),
 }
 
 _RENAMED = {
@@ -71,13 +65,9 @@ _RENAMED = {
 
 def translate(old: Mapping[str, Any], values: dict[str, Any]) -> None:
     """Applies the upstream flags in `old` to `values`, which holds ours."""
-    for name, value in old.items():
-        flag = FLAGS[name]
-        # A zero or an empty value asks for nothing.
-        if flag.fate == "refused" and value:
-            raise ConfigError(f"--{name} is not supported: {flag.note}")
-        if flag.fate == "ignored":
-            logger.warning("--%s has no effect: %s", name, flag.note)
+    for name in old:
+        if FLAGS[name].fate == "ignored":
+            logger.warning("--%s has no effect: %s", name, FLAGS[name].note)
 
     for name, ours in _RENAMED.items():
         if name not in old or (name == "override_max_cache_length" and old[name] <= 0):

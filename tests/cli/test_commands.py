@@ -27,7 +27,7 @@ def llm(tmp_path_factory):
 
 @pytest.fixture
 def jpt(llm, monkeypatch, capsys):
-    monkeypatch.setattr("jetstream_pt.engine.service.Service", lambda config: contextlib.nullcontext(llm.service))
+    monkeypatch.setattr("jetstream_pt.service.Service", lambda config: contextlib.nullcontext(llm.service))
 
     def run(command, *flags, stdin=b"", terminal=False):
         stream = io.TextIOWrapper(io.BytesIO(stdin))

@@ -110,7 +110,6 @@ def test_help_comes_before_validation():
         ("--max_output_length=32 --override_max_cache_length=-1", {"max_cache_length": 1056}),
         ("--max_output_length=32 --override_max_cache_length=50", {"max_cache_length": 50}),
         ("--internal_use_tiny_model", {"model_id": "", "model_name": "llama-2", "size": "tiny"}),
-        ("--tpu_chips=0 --decode_pod_slice_name=", {"model_id": "org/model"}),
     ],
 )
 def test_upstream_flags_map_onto_ours(argv, expected):
@@ -123,8 +122,6 @@ def test_upstream_flags_map_onto_ours(argv, expected):
     [
         ("--override_batch_size=4 --batch_size=8", "--override_batch_size=4 contradicts --batch_size=8"),
         ("--max_input_length=0", "--max_input_length must be at least 1, not 0"),
-        ("--decode_pod_slice_name=a", "--decode_pod_slice_name is not supported"),
-        ("--tpu_chips=16", "--tpu_chips is not supported"),
     ],
 )
 def test_upstream_flags_are_refused(argv, message):

@@ -32,11 +32,15 @@ assert "jax" not in sys.modules
     [
         ("run_server.py", "no model given"),
         ("run_interactive.py", "no model given"),
+        ("run_server_with_ray.py --model_id=x --tpu_chips=0", "--tpu_chips must be at least 1"),
+        ("run_ray_serve_interleave.py", "no model given"),
+        ("run_interactive_multiple_host.py --model_id=x --profiling_output=x", "--profiling_output traces this"),
+        ("run_interactive_disaggregated.py --model_id=x --profiling_output=x", "--profiling_output traces this"),
         ("benchmarks/benchmark_serving.py", "unknown flag --size"),
     ],
 )
 def test_launchers_pass_on_flags_and_status(launcher, line):
-    done = subprocess.run([sys.executable, launcher, "--size=7b"], capture_output=True, text=True, cwd=ROOT)
+    done = subprocess.run([sys.executable, *launcher.split(), "--size=7b"], capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 1
     assert done.stderr.startswith(f"jpt: error: {line}") and done.stderr.count("\n") == 1
 
