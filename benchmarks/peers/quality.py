@@ -1,0 +1,76 @@
+"""Whole distributions from our model, and their distance from a reference."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from jetstream_pt.config import EngineConfig
+
+Logits = Callable[[Sequence[int]], np.ndarray]  # Of what follows each token.
+
+
+class Reference:
+    """Keeps the distributions of the first model that it is shown, and measures each model against them."""
+
+    def __init__(self, windows: Sequence[Sequence[int]]) -> None:
+        self._windows = windows
+        self._logprobs: list[np.ndarray] = []
+
+    def compare(self, logits_of: Logits) -> dict[str, float]:
+        """Errors are standard errors over tokens; the perplexity's is that of its ratio to the reference's."""
+        columns = []
+        for index, window in enumerate(self._windows):
+            logprobs = _log_softmax(logits_of(window[:-1]))
+            if index == len(self._logprobs):
+                self._logprobs.append(logprobs)
+            reference, actual = self._logprobs[index], (np.arange(len(window) - 1), window[1:])
+            divergence = (np.exp(reference) * (reference - logprobs)).sum(axis=1, dtype=np.float64)
+            same_top = logprobs.argmax(axis=1) == reference.argmax(axis=1)
+            columns.append([-logprobs[actual], reference[actual] - logprobs[actual], divergence, same_top])
+        loss, excess, divergence, same_top = np.concatenate(columns, axis=1)
+        return {
+            "perplexity": float(np.exp(loss.mean())),
+            "perplexity_error": float(excess.std() / np.sqrt(excess.size)),
+            "kl": float(divergence.mean()),
+            "kl_error": float(divergence.std() / np.sqrt(divergence.size)),
+            "same_top": float(same_top.mean()),
+        }
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+def our_model(config: EngineConfig, length: int) -> tuple[int, Logits]:
+    """The bytes of its weights, and its logits for `length` tokens, through the kernels and pool that serve it."""
+    import jax
+    import jax.numpy as jnp
+
+    from jetstream_pt import kernels, weights
+    from jetstream_pt.engine.memory import bytes_per_device
+    from jetstream_pt.models import Model
+
+    source, target = weights.open_model(config), kernels.pick_target(jax.devices()[:1], config)
+    model = weights.load_model(source, config, target)
+    page_size = kernels.default_page_size(target, length, 1)
+    pages = -(-length // page_size)
+    pool = kernels.abstract_pool(target, *model.kv_shape, page_size, 1 + pages, config.quantize_kv_cache)
+    positions, count = jnp.arange(length), jnp.array([length])
+    spans = kernels.Spans(
+        positions=positions,
+        span_of=jnp.zeros_like(positions),
+        destinations=page_size + positions,  # Page 0 is scratch.
+        starts=jnp.array([0, length]),
+        lengths=count,
+        page_table=1 + jnp.arange(pages)[None],
+        num_spans=jnp.array([1]),
+        num_tokens=count,
+    )
+
+    @jax.jit
+    def logits(model: Model, tokens: jax.Array) -> jax.Array:
+        hidden, _ = model.trunk(tokens, spans, jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), pool))
+        return model.head(hidden, count)[:, : source.config.vocab_size]
+
+    return bytes_per_device(model), lambda tokens: np.asarray(logits(model, jnp.array(tokens)))

@@ -1,0 +1,94 @@
+"""The flags and cells of the comparison."""
+
+import os
+import shlex
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jetstream_pt.config import Settings, setting
+from jetstream_pt.errors import ConfigError
+
+from .files import DEFAULT_MODEL
+
+
+class Cell(NamedTuple):
+    title: str
+    streams: int
+    length: int  # Of each prompt or context.
+    steps: int = 0  # Of decoding; 0 times the prefill.
+
+
+CELLS = {
+    "decode_1": Cell("Decode, 1 stream", 1, 128, steps=16),
+    "decode_4": Cell("Decode, 4 streams", 4, 128, steps=8),
+    "decode_32": Cell("Decode, 32 streams", 32, 128, steps=3),
+    "decode_long": Cell("Decode, 8 streams at 2,048", 8, 2048, steps=2),
+    "prefill_1": Cell("Prefill, 1 x 64", 1, 64),
+    "prefill_4": Cell("Prefill, 4 x 32", 4, 32),
+    "prefill_32": Cell("Prefill, 32 x 16", 32, 16),
+    "prefill_512": Cell("Prefill, 1 x 512", 1, 512),
+}
+LLAMA_FORMATS = {"8-bit": "Q8_0", "bf16": "bf16", "4-bit": "Q4_0"}
+ENGINES = ("ours", "llama.cpp", "ctranslate2")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PeersConfig(Settings):
+    """The machine, the model, and our settings that stand beside llama.cpp's Q8_0 and Q4_0."""
+
+    peers: str = setting(".peers", "Folder filled by benchmarks/peers/set-up; converted models are kept in it.")
+    model_id: str = setting(DEFAULT_MODEL, "Hub id or folder.")
+    threads: int | None = setting(None, "Cores that every engine is held to. Default: all usable.", low=1)
+    flags_8bit: str = setting("--quantize_weights", "Our 8-bit setting.")
+    flags_4bit: str = setting(
+        "--quantize_weights --quantize_activation --quantize_type=int4_blockwise --quantize_block_size=32",
+        "Our 4-bit setting.",
+    )
+    output: str = setting("build/benchmarks", "Folder for the results.")
+
+    def our_flags(self, group: str) -> list[str]:
+        return shlex.split({"8-bit": self.flags_8bit, "4-bit": self.flags_4bit, "bf16": ""}[group])
+
+    def claim_cores(self) -> int:
+        """Holds this process, and all that it starts, to `threads` cores, and returns that number."""
+        if not hasattr(os, "sched_getaffinity"):
+            return self.threads or os.cpu_count() or 1
+        usable = sorted(os.sched_getaffinity(0))
+        if (self.threads or 0) > len(usable):
+            raise ConfigError(f"--threads={self.threads} is more than the {len(usable)} usable cores")
+        os.sched_setaffinity(0, usable[: self.threads])
+        return len(usable[: self.threads])
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareConfig(Settings):
+    """What to race. Lists are separated by commas, and may be empty."""
+
+    cells: str = setting(",".join(CELLS), "Prefill and decode cells.")
+    formats: str = setting(",".join(LLAMA_FORMATS), "Weight formats for those cells.")
+    engines: str = setting(",".join(ENGINES), "Engines.")
+    rounds: int = setting(3, "Readings of each engine in each cell.", low=1, high=100)
+    prefill_contexts: bool = setting(False, "Really compute the contexts of our decode cells. It takes minutes.")
+    larger_cells: str = setting("decode_1,decode_4,prefill_1", "Cells repeated at 8 bits on a random 1.07B model.")
+    serving_requests: int = setting(48, "Requests in a round over HTTP; 0 leaves that cell out.", low=0, high=10_000)
+    serving_clients: int = setting(32, "Requests open at once.", low=1, high=256)
+    serving_length: int = setting(24, "Median length of their prompts, and of their answers.", low=4, high=256)
+    llama_server_flags: tuple[str, ...] = setting(
+        ("--flash-attn on --kv-unified", "--flash-attn off --kv-unified"),
+        "A setting of llama-server to try. Repeatable.",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for flag, known in {
+            "cells": CELLS,
+            "larger_cells": CELLS,
+            "formats": LLAMA_FORMATS,
+            "engines": ENGINES,
+        }.items():
+            for name in self.names(flag):
+                if name not in known:
+                    raise ConfigError(f"--{flag} takes {', '.join(known)}, not {name!r}")
+
+    def names(self, flag: str) -> list[str]:
+        return getattr(self, flag).replace(",", " ").split()
