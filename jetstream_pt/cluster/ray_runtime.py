@@ -1,0 +1,113 @@
+"""Joins a Ray cluster, or starts one that only this machine can reach."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+from unittest import mock
+
+from jetstream_pt.errors import ConfigError, JetstreamError
+
+logger = logging.getLogger(__name__)
+
+_LOCAL_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Despite its name, this is what keeps Ray on the loopback address, on Linux too.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
+
+
+def import_ray() -> Any:
+    try:
+        import ray
+    except ImportError:
+        raise ConfigError("this needs Ray, which is not installed: pip install 'ray[data]'") from None
+    return ray
+
+
+def connect(address: str = "") -> bool:
+    """Joins the cluster at `address`, or starts a local one. False if this process was connected already."""
+    ray = import_ray()
+    if ray.is_initialized():
+        current = ray.get_runtime_context().gcs_address
+        if address not in ("", "auto", current):
+            raise ConfigError(f"--ray_address is {address}, but this process is already connected to {current}")
+        return False
+    if not address:
+        _start_local(ray)
+        return True
+    try:
+        ray.init(address, logging_level=logging.WARNING)
+    except (ConnectionError, ValueError) as error:
+        raise ConfigError(f"cannot join the Ray cluster at --ray_address={address}: {error}") from None
+    return True
+
+
+@contextlib.contextmanager
+def ray_session(address: str = "") -> Iterator[Any]:
+    """Yields the `ray` module, connected. A connection that was there before is left open."""
+    ray, ours = import_ray(), connect(address)
+    try:
+        yield ray
+    finally:
+        if ours:
+            ray.shutdown()
+
+
+def actor_options(resources: Mapping[str, float] | None) -> dict[str, Any]:
+    """Ray's options for an actor that reserves `resources`, such as {"TPU": 4}. With none, actors spread over nodes."""
+    others = dict(resources or {})
+    for name, amount in others.items():
+        if isinstance(amount, bool) or not isinstance(amount, int | float) or not amount >= 0:
+            raise ConfigError(f"a replica's {name} must be a number from 0 up, not {amount!r}")
+    if not _nodes_with(others):
+        # Ray would wait for ever, and silently, unless an autoscaler brings such a node.
+        logger.warning("No node of the Ray cluster has %s; waiting for one to join", others)
+    options = {"num_cpus": others.pop("CPU", 0), "num_gpus": others.pop("GPU", 0), "scheduling_strategy": "SPREAD"}
+    return {**options, "resources": others}
+
+
+def actors_per_node(count: int, resources: Mapping[str, float] | None) -> int:
+    """How many of `count` such actors share a node."""
+    return -(-count // max(1, _nodes_with(resources or {})))
+
+
+@contextlib.contextmanager
+def original_errors() -> Iterator[None]:
+    """Raises one of our errors from another process as it was raised there, without Ray's tracebacks around it."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause is not None:
+            if isinstance(cause, JetstreamError) and not hasattr(cause, "cause"):
+                raise cause from None
+            cause = getattr(cause, "cause", None) or cause.__cause__
+        raise
+
+
+def _nodes_with(resources: Mapping[str, float]) -> int:
+    nodes = [node["Resources"] for node in import_ray().nodes() if node["Alive"]]
+    return sum(all(node.get(name, 0) >= amount for name, amount in resources.items()) for node in nodes)
+
+
+def _start_local(ray: Any) -> None:
+    from ray._private import node, ray_constants
+
+    with (
+        mock.patch.dict(os.environ, _LOCAL_ENVIRONMENT),  # For Ray's own processes.
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # This one read the variable on import.
+        # Even with the dashboard and usage statistics off, the API server asks three clouds' metadata services where
+        # it runs. No setting stops that, and nothing here needs that process.
+        mock.patch.object(node.Node, "start_api_server"),
+    ):
+        ray.init(
+            "local",
+            _node_ip_address="127.0.0.1",
+            include_dashboard=False,
+            resources={"TPU": 0},  # Ray asks the metadata service about any TPU that it finds.
+            logging_level=logging.WARNING,
+        )
+    # Ray Data reads this when a dataset runs.
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")

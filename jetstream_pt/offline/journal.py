@@ -1,0 +1,158 @@
+"""Output rows on disk, with a record of how many are safe, so that a job killed at any moment can go on."""
+
+import fcntl
+import json
+import os
+import time
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from jetstream_pt.errors import ConfigError
+
+VERSION = 1
+MAX_RECORD_BYTES = 1 << 22
+
+_COMMIT_SECONDS = 1.0
+_AFRESH = "choose another --output, or start afresh with --overwrite"
+_START = {"rows": 0, "errors": 0, "bytes": 0, "crc32": 0, "finished": False}
+
+
+class Journal:
+    """Rows are appended in the input's order. The record is replaced only once the bytes that it counts are synced.
+
+    So the file is always at least as long as the record says, and resuming cuts off whatever lies beyond.
+    """
+
+    def __init__(self, output: Path, path: Path, job: Mapping[str, Any], overwrite: bool) -> None:
+        """Rows go to `path`, which is `output` or is made into it. `job` is all that the answers depend on."""
+        self.path = path
+        self._output = output
+        self._record = output.with_name(f"{output.name}.resume.json")
+        self._job = json.loads(json.dumps(job))
+        self._state: dict[str, Any] = dict(_START)
+        self._committed_at = 0.0
+        self._created = not path.exists()
+        try:
+            self._file = path.open("a+b")
+        except OSError as error:
+            raise ConfigError(f"cannot write {output}: {error.strerror}") from None
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._file.close()
+            raise ConfigError(f"another job is writing {output}") from None
+        try:
+            if not overwrite:
+                self._load()
+        except BaseException:
+            self._close()
+            raise
+        self._appending = False
+
+    @property
+    def rows(self) -> int:
+        return self._state["rows"]
+
+    @property
+    def errors(self) -> int:
+        return self._state["errors"]
+
+    @property
+    def finished(self) -> bool:
+        return self._state["finished"]
+
+    def append(self, line: bytes, failed: bool) -> None:
+        self._begin()
+        self._file.write(line)
+        old = self._state
+        # One assignment, so that Ctrl-C cannot leave the counts at odds with each other.
+        self._state = old | {
+            "rows": old["rows"] + 1,
+            "errors": old["errors"] + failed,
+            "bytes": old["bytes"] + len(line),
+            "crc32": zlib.crc32(line, old["crc32"]),
+        }
+        if time.monotonic() - self._committed_at > _COMMIT_SECONDS:
+            self.commit()
+
+    def commit(self) -> None:
+        self._begin()
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        self._write_record()
+        self._committed_at = time.monotonic()
+
+    def finish(self) -> None:
+        """Call it once the output is whole."""
+        self._state["finished"] = True
+        self.commit()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            if self._appending:
+                self.commit()
+        finally:
+            self._close()
+
+    def _begin(self) -> None:
+        """Nothing is cut before there is something to write, so a job that cannot start destroys nothing."""
+        if not self._appending:
+            self._write_record()
+            self._file.truncate(self._state["bytes"])
+            self._appending, self._created = True, False
+
+    def _close(self) -> None:
+        if self._created or (self.finished and self.path != self._output):
+            self.path.unlink(missing_ok=True)
+        self._file.close()
+
+    def _write_record(self) -> None:
+        draft = self._record.with_suffix(".tmp")
+        with draft.open("w") as file:
+            json.dump({"version": VERSION, "job": self._job, **self._state}, file, indent=1)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self._record)
+
+    def _load(self) -> None:
+        has_output = self._output.exists() and self._output.stat().st_size > 0
+        if not has_output and not self.path.stat().st_size:
+            return  # Nothing to lose, whatever a record left behind may say.
+        if not self._record.exists():
+            raise ConfigError(f"{self._output if has_output else self.path} exists, with no resume record: {_AFRESH}")
+        record = self._read_record()
+        for name in {**record["job"], **self._job}:
+            if (old := record["job"].get(name)) != (new := self._job.get(name)):
+                change = f"{name} was {old!r} and is now {new!r}" if name.startswith("--") else f"{name} has changed"
+                raise ConfigError(f"cannot resume {self._output}: {change}; {_AFRESH}")
+        state = {name: record[name] for name in _START}
+        if not (state["finished"] and has_output and self.path != self._output):
+            if self._checksum(state["bytes"]) != state["crc32"]:
+                raise ConfigError(f"cannot resume: {self.path} has been edited or cut short; {_AFRESH}")
+            state["finished"] &= has_output
+        self._state = state
+
+    def _read_record(self) -> dict[str, Any]:
+        with self._record.open("rb") as file:
+            try:
+                record = json.loads(file.read(MAX_RECORD_BYTES))
+            except (ValueError, RecursionError):
+                record = None
+        if isinstance(record, dict) and (version := record.get("version", VERSION)) != VERSION:
+            raise ConfigError(f"{self._record} has version {version!r}, and this release reads {VERSION}: {_AFRESH}")
+        shape = {**_START, "version": VERSION, "job": {}}
+        if not isinstance(record, dict) or any(type(record.get(name)) is not type(shape[name]) for name in shape):
+            raise ConfigError(f"{self._record} is damaged: {_AFRESH}")
+        return record
+
+    def _checksum(self, size: int) -> int | None:
+        self._file.seek(0)
+        checksum = 0
+        while size > 0 and (data := self._file.read(min(size, 1 << 20))):
+            checksum, size = zlib.crc32(data, checksum), size - len(data)
+        return None if size else checksum

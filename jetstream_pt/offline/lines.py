@@ -1,0 +1,73 @@
+"""The lines of a text file as people save it: any Unicode encoding, any line ending, perhaps compressed."""
+
+import bz2
+import codecs
+import gzip
+import io
+import json
+import lzma
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jetstream_pt.errors import ConfigError
+
+MAX_ROW_CHARACTERS = 1 << 24  # Four times the text of a million-token prompt.
+
+_COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh91AY": bz2.open, b"\xfd7zXZ\0": lzma.open}
+_NOT_TEXT = {
+    b"PK\3\4": "a zip archive or an Excel workbook: unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook: save it as CSV",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd: unpack it, or use gzip",
+    b"PAR1\x15": "Parquet: name it .parquet, and do not compress it",
+}
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+# Marks what cannot be decoded, so that it spoils one row and not the file. surrogateescape does not work for UTF-16.
+_MARK = "jetstream_pt.mark"
+codecs.register_error(_MARK, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+
+
+class Line(NamedTuple):
+    number: int
+    text: str  # Without its ending.
+    problem: str | None = None
+
+
+def read_lines(path: Path, encoding: str = "") -> Iterator[Line]:
+    with path.open("rb") as raw:
+        start = raw.peek(8)
+        unpack = next((opener for magic, opener in _COMPRESSED.items() if start.startswith(magic)), None)
+        try:
+            yield from _decode(unpack(raw) if unpack else raw, path, encoding)
+        except (EOFError, OSError, zlib.error, lzma.LZMAError, UnicodeError) as error:
+            raise ConfigError(f"cannot read {path}, which may be damaged or cut short: {error}") from None
+
+
+def _decode(file: Any, path: Path, encoding: str) -> Iterator[Line]:
+    start = file.peek(8)[:8]
+    for magic, what in _NOT_TEXT.items():
+        if start.startswith(magic):
+            raise ConfigError(f"{path} is {what}")
+    encoding = encoding or json.detect_encoding(start)
+    try:
+        text = io.TextIOWrapper(file, encoding, _MARK)
+    except LookupError:
+        raise ConfigError(f"--encoding={encoding} is not a text encoding that Python knows") from None
+    with text:
+        for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+            if len(line.removesuffix("\n")) > MAX_ROW_CHARACTERS:
+                while line and not line.endswith("\n"):
+                    line = text.readline(MAX_ROW_CHARACTERS)
+                yield Line(number, "", f"the row is longer than the limit of {MAX_ROW_CHARACTERS} characters")
+                continue
+            # Files that were joined have a byte-order mark at each seam, and DOS ends a file with Ctrl-Z.
+            line = line.removesuffix("\n").lstrip("\ufeff").removesuffix("\x1a")
+            if "\0" in line or (not line.isascii() and _SURROGATE.search(line)):
+                name = encoding.removesuffix("-sig").upper()
+                problem = f"this is not {name} text: save the file as UTF-8, or set --encoding (such as cp1252)"
+                yield Line(number, _SURROGATE.sub("\ufffd", line), problem)
+            else:
+                yield Line(number, line)

@@ -1,0 +1,73 @@
+"""A batch file's rows, answered through Ray Data."""
+
+import dataclasses
+import itertools
+import logging
+import os
+import pickle
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from jetstream_pt.cluster import ray_runtime
+from jetstream_pt.config import EngineConfig
+from jetstream_pt.offline.batch import questions
+from jetstream_pt.offline.ray_data import Processor, Worker
+from jetstream_pt.offline.rows import Answer
+from jetstream_pt.offline.settings import BatchConfig, PoolConfig, RowConfig, json_object
+
+# These keep the reader from running far ahead of the engines.
+_BLOCK_BYTES = 1 << 20
+_STORE_BYTES = 256 << 20
+_READ_ROWS = 64
+
+
+class _FileWorker(Worker):
+    """A file's rows need not agree on columns or types, as a table's must, so each travels as one value."""
+
+    def __call__(self, table: Any) -> Any:
+        asked = _unpack(table)
+        return _pack([(each.number, answer) for each, answer in zip(asked, self.answer(asked), strict=True)])
+
+
+def answer_on_ray(
+    pool: PoolConfig, engine: EngineConfig, config: BatchConfig, start: int
+) -> Generator[tuple[int, Answer], None, None]:
+    config = dataclasses.replace(config, input=os.path.abspath(os.path.expanduser(config.input)))
+
+    def read(_: Any) -> Iterator[Any]:
+        source = questions(config, engine.seed, start)
+        while some := list(itertools.islice(source, _READ_ROWS)):
+            yield _pack(some)
+
+    with ray_runtime.ray_session(pool.ray_address) as ray, ray_runtime.original_errors():
+        from ray import data
+
+        processor = Processor(
+            params=config.sampling_params(),
+            **dataclasses.asdict(pool)
+            | {"replica_resources": json_object("replica_resources", pool.replica_resources)},
+            **dataclasses.asdict(engine),
+            **{field.name: getattr(config, field.name) for field in dataclasses.fields(RowConfig)},
+        )
+        # The job has its own progress bar and reports a failure in one line.
+        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+        dataset = data.range(1, override_num_blocks=1)
+        context = dataset.context
+        context.enable_progress_bars = False
+        context.target_max_block_size = _BLOCK_BYTES
+        context.execution_options.resource_limits = data.ExecutionResources.for_limits(object_store_memory=_STORE_BYTES)
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}  # Only this node need have the file.
+        dataset = dataset.map_batches(read, batch_size=None, label_selector=here, num_cpus=0)
+        answered = processor.apply(dataset, _FileWorker)
+        for table in answered.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+            yield from _unpack(table)
+
+
+def _pack(values: list[Any]) -> Any:
+    import pyarrow
+
+    return pyarrow.table({"row": pyarrow.array(map(pickle.dumps, values), pyarrow.large_binary())})
+
+
+def _unpack(table: Any) -> list[Any]:
+    return list(map(pickle.loads, table["row"].to_pylist()))

@@ -1,0 +1,137 @@
+"""A stage of a Ray Data pipeline that answers each row, on a pool of engines."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from jetstream_pt.cluster import ray_runtime
+from jetstream_pt.config import EngineConfig
+from jetstream_pt.errors import ConfigError, InvalidRequestError, JetstreamError
+from jetstream_pt.offline.rows import Answer, Question, answer_rows, answer_schema, derived_seed, kept_name
+from jetstream_pt.offline.settings import DEFAULT_MAX_TOKENS, PoolConfig, RowConfig
+from jetstream_pt.params import SamplingParams
+
+logger = logging.getLogger(__name__)
+
+# A batch is in flight until its longest answer ends, by when most of its rows have long left their slots.
+_ROWS_PER_SLOT = 4
+_CONCURRENT_BATCHES = 16
+_USUAL_SLOTS = {"cpu": 32, "accelerator": 256}
+
+
+class Processor:
+    """`Processor(model_id, params, **flags)(dataset)` is the dataset with the columns of `jpt batch`'s answers.
+
+    Creating one connects to Ray, or starts a local one, so create it before the dataset.
+    """
+
+    def __init__(
+        self,
+        model_id: str | os.PathLike[str] = "",
+        params: SamplingParams | None = None,
+        *,
+        replicas: int = 1,
+        ray_address: str = "",
+        replica_resources: Mapping[str, float] | None = None,
+        rows_per_batch: int | None = None,
+        concurrent_batches: int | None = None,
+        **flags: Any,
+    ) -> None:
+        """`flags` are the engine's, and prompt_column, chat, system_prompt and row_params."""
+        PoolConfig(replicas=replicas, rows_per_batch=rows_per_batch, concurrent_batches=concurrent_batches)
+        names = [field.name for field in dataclasses.fields(RowConfig)]
+        self._rows = RowConfig(**{name: flags.pop(name) for name in names if name in flags})
+        self._engine = engine = EngineConfig.from_flags({"model_id": model_id, **flags})
+        self._params = params or SamplingParams(max_tokens=DEFAULT_MAX_TOKENS)
+        self._replicas, self._resources = replicas, replica_resources
+
+        # Ray needs these before any engine has started. Each engine then checks them against its real slots.
+        kind = "accelerator" if {"TPU", "GPU"} & set(replica_resources or ()) else "cpu"
+        in_flight = _ROWS_PER_SLOT * (engine.batch_size or _USUAL_SLOTS[kind]) * engine.data_parallel_size
+        self.rows_per_batch = rows_per_batch or -(-in_flight // (concurrent_batches or _CONCURRENT_BATCHES))
+        self.concurrent_batches = concurrent_batches or min(max(2, -(-in_flight // self.rows_per_batch)), 1024)
+        ray_runtime.connect(ray_address)
+
+    def __call__(self, dataset: Any) -> Any:
+        return self.apply(dataset, Worker)
+
+    def apply(self, dataset: Any, worker: type["Worker"]) -> Any:
+        """Maps the dataset through a subclass of `Worker`."""
+        import ray.data
+
+        pool = ray.data.ActorPoolStrategy(
+            size=self._replicas,
+            max_concurrent_calls_per_actor=self.concurrent_batches,
+            # Ray's default queues as many again behind them, where an idle replica cannot get at them.
+            max_tasks_in_flight_per_actor=self.concurrent_batches,
+            enable_true_multi_threading=True,
+        )
+        neighbours = ray_runtime.actors_per_node(self._replicas, self._resources)
+        # A task takes whole blocks and runs their batches one after another, so a block must be one batch.
+        return dataset.repartition(target_num_rows_per_block=self.rows_per_batch).map_batches(
+            worker,
+            fn_constructor_args=(self._engine, self._params, self._rows, neighbours),
+            fn_constructor_kwargs={
+                "rows_per_batch": self.rows_per_batch,
+                "concurrent_batches": self.concurrent_batches,
+            },
+            batch_size=None,
+            batch_format="pyarrow",
+            compute=pool,
+            max_restarts=-1,
+            max_task_retries=-1,
+            **ray_runtime.actor_options(self._resources),
+        )
+
+
+class Worker:
+    """One replica. Each batch in flight has a thread, and they all feed the one engine."""
+
+    def __init__(
+        self,
+        engine: EngineConfig,
+        params: SamplingParams,
+        rows: RowConfig,
+        neighbours: int,
+        *,
+        rows_per_batch: int,
+        concurrent_batches: int,
+    ) -> None:
+        from jetstream_pt.offline.replica import in_a_pool
+        from jetstream_pt.service import Service
+
+        self._params, self._rows, self._seed = params, rows, engine.seed
+        self._failure: JetstreamError | None = None
+        try:
+            self.service = Service(in_a_pool(engine, neighbours))
+            self.service.samplers.resolve(params, jetstream=False)
+        except JetstreamError as error:
+            # From here Ray would report only that an actor died. From a batch it passes the error on.
+            self._failure = ConfigError(f"--params: {error}") if isinstance(error, InvalidRequestError) else error
+            return
+        slots = self.service.slots
+        if rows_per_batch * concurrent_batches * params.n < slots:
+            logger.warning(
+                "rows_per_batch=%d x concurrent_batches=%d cannot fill the %d slots: set concurrent_batches=%d",
+                *(rows_per_batch, concurrent_batches, slots, -(-_ROWS_PER_SLOT * slots // (rows_per_batch * params.n))),
+            )
+
+    def __call__(self, table: Any) -> Any:
+        import pyarrow
+
+        questions = [
+            # A dataset's rows have no fixed places, so the seed follows from what a row holds.
+            Question(number, row, None, None if self._seed is None else derived_seed(self._seed, row))
+            for number, row in enumerate(table.to_pylist(maps_as_pydicts="lossy"))
+        ]
+        answers = pyarrow.Table.from_pylist(self.answer(questions), answer_schema())
+        names = [kept_name(name, table.column_names) for name in table.column_names]
+        return pyarrow.table([*table.columns, *answers.columns], names=[*names, *answers.column_names])
+
+    def answer(self, questions: list[Question]) -> list[Answer]:
+        if self._failure:
+            raise self._failure
+        answers = dict(answer_rows(self.service, questions, self._params, self._rows))
+        return [answers[question.number] for question in questions]

@@ -1,0 +1,187 @@
+"""One engine of a rollout pool. The same object serves in this process and as a Ray actor."""
+
+import dataclasses
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jetstream_pt import weights
+from jetstream_pt.config import EngineConfig
+from jetstream_pt.engine.stats import Stats
+from jetstream_pt.errors import ConfigError, InvalidRequestError, JetstreamError
+from jetstream_pt.offline.llm import Result
+from jetstream_pt.params import SamplingParams
+from jetstream_pt.request import Delta, FinishReason
+from jetstream_pt.service import Job, Service
+
+_UNBOUNDED = 1 << 30
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rollout:
+    """One sample of one prompt."""
+
+    index: int  # The prompt's place in the dataset.
+    sample: int
+    prompt_token_ids: np.ndarray
+    token_ids: np.ndarray  # A stop token is included here, and not in the text.
+    logprobs: np.ndarray  # Of `token_ids` under the model, before temperature and filters.
+    text: str
+    finish_reason: FinishReason
+    weight_version: int  # When its prompt was admitted, so the oldest weights that had a part in it.
+    error: str | None = None  # Why the finish reason is "error".
+
+    @property
+    def sequence(self) -> np.ndarray:
+        return np.concatenate([self.prompt_token_ids, self.token_ids])
+
+
+class Task(NamedTuple):
+    """A prompt to sample from or, with `params.prompt_logprobs` set, a sequence to score."""
+
+    key: int
+    place: int
+    prompt: Any
+    params: SamplingParams
+
+
+class Progress(NamedTuple):
+    ended: int  # Sequences, whether or not their task is finished: each has freed a slot.
+    finished: list[tuple[int, list[Rollout]]]
+
+
+def in_a_pool(config: EngineConfig, neighbours: int) -> EngineConfig:
+    """For an engine that shares its host's cores with others, and whose caller bounds what is in flight."""
+    threads = config.cpu_threads
+    if threads is None and neighbours > 1:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        threads = max(1, cores // neighbours)
+    return dataclasses.replace(config, cpu_threads=threads, max_queued_requests=_UNBOUNDED)
+
+
+class Replica:
+    """Thread-safe."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._ended = 0
+        self._finished: list[tuple[int, list[Rollout]]] = []
+        self._jobs: dict[int, Job] = {}
+        self._staged: Any = None
+
+    def start(self, config: EngineConfig, neighbours: int, devices: list[Any] | None = None) -> int:
+        """Loads the engine and returns its slots."""
+        self._service = Service(in_a_pool(config, neighbours), devices)
+        return self._service.slots
+
+    def submit(self, tasks: Sequence[Task]) -> None:
+        for task in tasks:
+            try:
+                job = self._prepare(task)
+            except InvalidRequestError as error:
+                failed = Result((), finish_reason="error", error=error)
+                self._report(task.params.n, task, [failed] * task.params.n)
+            else:
+                self._run(task, job)
+
+    def cancel(self, keys: Sequence[int]) -> None:
+        for key in keys:
+            if job := self._jobs.get(key):
+                self._service.cancel(job)
+
+    def poll(self, timeout: float) -> Progress:
+        """What has happened since the last call, as soon as there is anything."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._ended, timeout)
+            if self._service.failure:
+                raise self._service.failure
+            progress = Progress(self._ended, self._finished)
+            self._ended, self._finished = 0, []
+        return progress
+
+    def stage(self, update: str | Mapping[str, Any]) -> None:
+        """Loads new weights beside the old. Everything that can go wrong with them goes wrong here."""
+        source, self._staged = self._service.source, None
+        try:
+            if isinstance(update, str):
+                self._staged = self._service.stage_weights(self._checkpoint(update))
+            else:
+                self._staged = self._service.stage_weights(source, update)
+        except JetstreamError:
+            raise
+        except Exception as error:  # Most likely a device without room for a second copy. The engine is unharmed.
+            raise ConfigError(
+                f"the new weights did not load: {type(error).__name__}: {error}".splitlines()[0]
+            ) from error
+
+    def commit(self) -> int:
+        staged, self._staged = self._staged, None
+        return self._service.commit_weights(staged)
+
+    def discard(self) -> None:
+        self._staged = None
+
+    def stats(self) -> Stats:
+        return self._service.stats()
+
+    def close(self) -> None:
+        if hasattr(self, "_service"):
+            self._service.close()
+
+    def _checkpoint(self, path: str) -> weights.ModelSource:
+        source = self._service.source
+        if os.path.isfile(os.path.join(path, "config.json")):
+            # Equal shapes do not make it the same model: a rope base, say, is compiled into the programs.
+            theirs = weights.open_model(EngineConfig(model_id=path), config_only=True).config
+            for field in dataclasses.fields(theirs):
+                if (new := getattr(theirs, field.name)) != (old := getattr(source.config, field.name)):
+                    values = "differ" if isinstance(new, tuple) else f"is {new}, not {old}"
+                    raise ConfigError(f"{path} is another architecture than the running model: {field.name} {values}")
+        return dataclasses.replace(source, fetch_weights=lambda: path)
+
+    def _prepare(self, task: Task) -> Job:
+        prompt, tokenizer = task.prompt, self._service.tokenizer
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            if tokenizer is None:
+                raise InvalidRequestError("chat needs a tokenizer, and this model has none: set tokenizer_path")
+            prompt = tokenizer.encode_chat(prompt)
+        # A trainer's ids are taken as they are.
+        return self._service.prepare(prompt, task.params, add_bos=isinstance(prompt, str))
+
+    def _run(self, task: Task, job: Job) -> None:
+        results = Result.empty(job)
+
+        def sink(delta: Delta) -> None:
+            results[delta.sample].add(delta)
+            if delta.finish_reason:
+                self._report(1, task, results if all(result.finish_reason for result in results) else None)
+
+        self._jobs[task.key] = job
+        self._service.submit(job, sink)
+
+    def _report(self, ended: int, task: Task, results: list[Result] | None) -> None:
+        with self._changed:
+            self._ended += ended
+            if results is not None:
+                self._jobs.pop(task.key, None)
+                self._finished.append((task.key, [_rollout(task, *each) for each in enumerate(results)]))
+            self._changed.notify()
+
+
+def _rollout(task: Task, sample: int, result: Result) -> Rollout:
+    scored = result.prompt_logprobs or result.logprobs or ()
+    assert result.finish_reason
+    return Rollout(
+        index=task.place,
+        sample=sample,
+        prompt_token_ids=np.array(result.prompt_token_ids, np.int32),
+        token_ids=np.array(result.token_ids, np.int32),
+        logprobs=np.array([each.logprob for each in scored if each], np.float32),
+        text=result.text,
+        finish_reason=result.finish_reason,
+        weight_version=result.weight_version,
+        error=None if result.error is None else str(result.error),
+    )

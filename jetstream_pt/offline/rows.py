@@ -1,0 +1,207 @@
+"""From a row's columns to a job, and from its results to the columns of the answer."""
+
+import dataclasses
+import hashlib
+import json
+import math
+import re
+import typing
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from jetstream_pt.errors import InvalidRequestError
+from jetstream_pt.offline.readers import plain_name
+from jetstream_pt.offline.settings import RowConfig
+from jetstream_pt.params import SamplingParams
+
+if TYPE_CHECKING:
+    from jetstream_pt.offline.llm import Result
+    from jetstream_pt.service import Job, Service
+
+Answer = dict[str, Any]
+ANSWER_COLUMNS = ("text", "finish_reason", "prompt_tokens", "completion_tokens", "samples", "prompt_logprobs", "error")
+# Each parameter's type; for an optional one, what it is when set.
+PARAMETERS = {
+    name: next(iter(typing.get_args(hint)), hint) if type(None) in typing.get_args(hint) else hint
+    for name, hint in typing.get_type_hints(SamplingParams).items()
+}
+
+
+class Question(NamedTuple):
+    number: int
+    columns: Mapping[str, Any]
+    problem: str | None = None
+    seed: int | None = None  # For a row that has none of its own.
+
+
+def derived_seed(seed: int, *keys: object) -> int:
+    """Depends on nothing but its arguments, so neither timing nor a restart can change an answer."""
+    digest = hashlib.blake2b(ascii((seed, *keys)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest) >> 1
+
+
+def answer_rows(
+    service: "Service", questions: Iterable[Question], params: SamplingParams, config: RowConfig
+) -> Iterator[tuple[int, Answer]]:
+    """Yields each question's number and answer as it finishes. Rows enter the engine one at a time, to keep it full."""
+    from jetstream_pt.offline.llm import run_jobs
+
+    source = iter(questions)
+    numbers: dict[Job, int] = {}
+    refused: deque[tuple[int, Answer]] = deque()
+
+    def jobs() -> Iterator["Job"]:
+        for question in source:
+            try:
+                job = _prepare(service, question, params, config)
+            except InvalidRequestError as error:
+                refused.append((question.number, {"error": str(error)}))
+                if len(refused) > 4096:  # A long run of bad rows must not pile up unseen.
+                    return
+            else:
+                numbers[job] = question.number
+                yield job
+        nonlocal exhausted
+        exhausted = True
+
+    exhausted = False
+    while not exhausted:
+        for job, results in run_jobs(service, jobs()):
+            yield numbers.pop(job), _answer(job, results)
+            while refused:
+                yield refused.popleft()
+        while refused:
+            yield refused.popleft()
+
+
+def request_columns(columns: Iterable[str], config: RowConfig) -> dict[str, str]:
+    """The columns that say what to generate, by the name of what each holds."""
+    roles = {plain_name(config.prompt_column): "prompt", "messages": "messages", "body": "body", "url": "url"}
+    found: dict[str, str] = {}
+    for column in columns:
+        name = plain_name(column)
+        is_parameter = config.row_params and (name in PARAMETERS or name == "sampling_params")
+        role = roles.get(name, name if is_parameter else None)
+        if role and found.setdefault(role, column) != column:
+            raise InvalidRequestError(f"the columns {found[role]!r} and {column!r} mean the same: drop one", role)
+    return found
+
+
+def _prepare(service: "Service", question: Question, defaults: SamplingParams, config: RowConfig) -> "Job":
+    if question.problem:
+        raise InvalidRequestError(question.problem)
+    columns = question.columns
+    fields = {role: columns[column] for role, column in request_columns(columns, config).items()}
+    fields = {role: value for role, value in fields.items() if not _is_blank(value)}
+    prompt, messages, body, url = (fields.pop(role, None) for role in ("prompt", "messages", "body", "url"))
+    if prompt is not None and messages is not None:
+        raise InvalidRequestError(f"the row has both {config.prompt_column!r} and 'messages': keep one", "prompt")
+    nested = _parsed("sampling_params", fields.pop("sampling_params", {}))
+    if not isinstance(nested, Mapping):
+        raise InvalidRequestError(f"sampling_params must be an object, not {type(nested).__name__}", "sampling_params")
+    given = {name: _parameter(name, value) for name, value in {**nested, **fields}.items() if value is not None}
+    if isinstance(prompt, str) and (config.chat or config.system_prompt):
+        messages = [{"role": "user", "content": prompt}]
+
+    add_bos = True
+    if messages is not None or (prompt is None and body is not None and url is not None):
+        from jetstream_pt.offline.openai_rows import read_body
+
+        if messages is not None:
+            body, url = {"messages": _parsed("messages", messages)}, "/v1/chat/completions"
+        prompt, asked, add_bos = read_body(service, url, _parsed("body", body), config.system_prompt)
+        given |= asked
+    elif prompt is None:
+        raise InvalidRequestError(f"the row has no {config.prompt_column!r} and no 'messages', or they are empty")
+    elif not isinstance(prompt, str | list):
+        raise InvalidRequestError(f"the prompt must be text or a list of token ids, not {type(prompt).__name__}")
+    if defaults.seed is None and question.seed is not None:
+        given.setdefault("seed", question.seed)
+    if unknown := given.keys() - PARAMETERS.keys():
+        SamplingParams.from_json(dict.fromkeys(unknown))  # Refuses them, with a suggestion.
+    return service.prepare(prompt, dataclasses.replace(defaults, **given) if given else defaults, add_bos=add_bos)
+
+
+def _is_blank(value: Any) -> bool:
+    """A table has no way to leave a cell out but null, NaN or empty text."""
+    return value is None or value == "" or (isinstance(value, float) and math.isnan(value))
+
+
+def _parameter(name: str, value: Any) -> Any:
+    """A cell's value in its parameter's type. What does not convert is left for `SamplingParams` to refuse."""
+    kind = PARAMETERS.get(name)
+    if isinstance(value, str) and kind in (int, float, bool):
+        text = value.strip().lower()
+        if kind is bool:
+            return {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}.get(text, value)
+        if kind is int:  # Never 1.000 or 1,000, which are a thousand in one country and one in the next.
+            whole = re.fullmatch(r"([+-]?[0-9]{1,20})([.,]00?)?", text)
+            return int(whole[1]) if whole else value
+        try:
+            return float(text.replace(",", "."))
+        except ValueError:
+            return value
+    if kind is int and isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+        return int(value)  # pandas makes floats of an integer column with gaps.
+    if isinstance(value, str) and name == "stop":
+        return _parsed(name, value) if re.match(r'\[\s*"', value) else value
+    if kind is None or kind is str or name == "json_schema":
+        return value
+    value = _parsed(name, value)
+    # A struct column has the fields of all its rows.
+    return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+
+
+def _parsed(name: str, value: Any) -> Any:
+    """CSV holds lists and objects as JSON text."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{name} is not JSON: {error}", name) from None
+
+
+def _answer(job: "Job", results: list["Result"]) -> Answer:
+    if failed := next((result for result in results if result.error), None):
+        return {"error": str(failed.error)}
+    first = results[0]
+    answer = {
+        "text": first.text,
+        "finish_reason": first.finish_reason,
+        "prompt_tokens": len(job.prompt_ids),
+        "completion_tokens": sum(len(result.token_ids) for result in results),
+    }
+    if len(results) > 1 or job.params.logprobs is not None:
+        answer["samples"] = [_sample(result) for result in results]
+    if first.prompt_logprobs is not None:
+        answer["prompt_logprobs"] = [each and _logprob(each) for each in first.prompt_logprobs]
+    return answer
+
+
+def _sample(result: "Result") -> dict[str, Any]:
+    sample = {"text": result.text, "finish_reason": result.finish_reason, "token_ids": result.token_ids}
+    return sample if result.logprobs is None else {**sample, "logprobs": list(map(_logprob, result.logprobs))}
+
+
+def _logprob(entry: Any) -> dict[str, Any]:
+    top = [{"token_id": token_id, "logprob": logprob} for token_id, logprob in entry.top]
+    return {"token_id": entry.token_id, "logprob": entry.logprob, **({"top": top} if top else {})}
+
+
+def kept_name(column: str, columns: Iterable[str]) -> str:
+    """An input column named like an answer's column is kept under another name."""
+    name = column
+    while name in ANSWER_COLUMNS or (name != column and name in columns):
+        name = f"input_{name}"
+    return name
+
+
+def answer_schema() -> Any:
+    import pyarrow as pa
+
+    scored = [("token_id", pa.int32()), ("logprob", pa.float32())]
+    logprobs = pa.list_(pa.struct([*scored, ("top", pa.list_(pa.struct(scored)))]))
+    text = [("text", pa.string()), ("finish_reason", pa.string())]
+    samples = pa.list_(pa.struct([*text, ("token_ids", pa.list_(pa.int32())), ("logprobs", logprobs)]))
+    types = [pa.string(), pa.string(), pa.int64(), pa.int64(), samples, logprobs, pa.string()]
+    return pa.schema(zip(ANSWER_COLUMNS, types, strict=True))

@@ -1,0 +1,168 @@
+import dataclasses
+import itertools
+import json
+import shutil
+import threading
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from examples import rl_loop
+from jetstream_pt import ConfigError, EngineError, InvalidRequestError, SamplingParams
+from jetstream_pt.offline.rollouts import Rollouts
+from tests.support import SMALL, wait_until
+
+PARAMS = SamplingParams(n=3, max_tokens=12, temperature=0.8, seed=1)
+PROMPTS = [list(range(3, 4 + 5 * index)) for index in range(7)]
+FLAGS = {**SMALL, "quantize_weights": True, "max_cache_length": 256, "cpu_threads": 1}
+
+
+def start(model, replicas=1):
+    return Rollouts(model, replicas=replicas, devices=jax.devices()[:1], **FLAGS)
+
+
+def content(rollouts):
+    return [(r.index, r.sample, r.token_ids.tolist(), r.logprobs.tobytes(), r.finish_reason) for r in rollouts]
+
+
+@pytest.fixture(scope="module")
+def shared_pool(model):
+    with start(model, replicas=2) as pool:
+        yield pool
+
+
+@pytest.fixture
+def pool(shared_pool, model):
+    shared_pool.update_weights(model)
+    return shared_pool
+
+
+@pytest.mark.parametrize(("batch_size", "ahead"), [(1, None), (3, 0), (5, 1), (100, None)])
+def test_batches_come_in_order_whatever_their_size(pool, batch_size, ahead):
+    batches = list(pool.batches(iter(PROMPTS), PARAMS, batch_size=batch_size, ahead=ahead))
+    assert [[(r.index, r.sample) for r in batch] for batch in batches] == [
+        list(itertools.product(range(start, min(start + batch_size, 7)), range(3))) for start in range(0, 7, batch_size)
+    ]
+    assert content(itertools.chain(*batches)) == content(pool.generate(PROMPTS, PARAMS))
+
+
+def test_both_engines_work_and_samples_share_their_prefill(pool):
+    before = pool.stats()
+    rollouts = pool.generate([[token] * 33 for token in (5, 6)], PARAMS)
+    assert [new.prefix_hit_tokens - old.prefix_hit_tokens for old, new in zip(before, pool.stats(), strict=True)] == [
+        64,
+        64,
+    ]
+    assert len({tuple(r.token_ids) for r in rollouts}) == 6
+
+
+def test_a_repeated_prompt_gets_new_samples(pool):
+    assert len({tuple(r.token_ids) for r in pool.generate(["hello"] * 2, PARAMS)}) == 6
+
+
+def test_a_bad_prompt_spoils_only_its_own_rollouts(pool):
+    rollouts = pool.generate(["a", [5] * 300, [{"role": "user", "content": "hello"}]], PARAMS)
+    assert [r.finish_reason == "error" for r in rollouts] == [False] * 3 + [True] * 3 + [False] * 3
+    assert "300 tokens" in rollouts[3].error and rollouts[6].prompt_token_ids[0] == 1
+
+
+def test_scores_equal_the_sampled_logprobs_bitwise(pool):
+    to_the_edge = dataclasses.replace(PARAMS, n=1, ignore_eos=True)
+    rollouts = pool.generate(PROMPTS, PARAMS) + pool.generate([[9] * 250], to_the_edge)
+    assert len(rollouts[-1].sequence) == 256
+    for rollout, scores in zip(rollouts, pool.score(r.sequence for r in rollouts), strict=True):
+        assert scores[len(rollout.prompt_token_ids) - 1 :].tobytes() == rollout.logprobs.tobytes()
+    assert pool.score([[5]])[0].shape == (0,)
+    with pytest.raises(InvalidRequestError, match="sequence 1: token id 300"):
+        pool.score([[5, 6], [5, 300]])
+
+
+def test_an_update_equals_a_fresh_engine_and_compiles_nothing(pool, model, other_weights, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "new")
+    save_file(other_weights, folder / "model.safetensors")
+    with start(folder) as fresh:
+        expected = content(fresh.generate(PROMPTS, PARAMS))
+    compilations = pool.stats()[0].compilations
+    for update in (other_weights, folder, folder / "model.safetensors"):
+        pool.update_weights(model)
+        assert content(pool.generate(PROMPTS, PARAMS)) != expected  # And the old weights' pages are now cached.
+        version = pool.update_weights(update)
+        rollouts = pool.generate(PROMPTS, PARAMS)
+        assert content(rollouts) == expected and {r.weight_version for r in rollouts} == {version}
+    assert pool.stats()[0].compilations == compilations
+
+
+def test_a_failed_update_changes_no_engine(pool, model, other_weights, tmp_path, monkeypatch):
+    expected, version = content(pool.generate(PROMPTS, PARAMS)), pool.weight_version
+    name = "model.layers.1.mlp.up_proj.weight"
+    folder = shutil.copytree(model, tmp_path / "other")
+    (folder / "config.json").write_text(
+        json.dumps(json.loads((model / "config.json").read_text()) | {"rms_norm_eps": 0.1})
+    )
+    for update, message in [
+        (other_weights | {name: np.zeros((3, 3), np.float32)}, "up_proj"),
+        (other_weights | {name: other_weights[name] * np.nan}, "up_proj"),
+        ({key: value for key, value in other_weights.items() if key != name}, "up_proj"),
+        (tmp_path / "missing", "missing"),
+        (folder, "norm_eps is 0.1"),
+        ([1], "not list"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            pool.update_weights(update)
+
+    def out_of_memory(*_):
+        raise RuntimeError("RESOURCE_EXHAUSTED")
+
+    monkeypatch.setattr(pool._queue.members[1].replica._service, "stage_weights", out_of_memory)
+    with pytest.raises(ConfigError, match="RESOURCE_EXHAUSTED"):
+        pool.update_weights(other_weights)
+    rollouts = pool.generate(PROMPTS, PARAMS)
+    assert content(rollouts) == expected and {r.weight_version for r in rollouts} == {version} and pool.slots == 8
+
+
+@pytest.mark.parametrize("drain", [True, False])
+def test_the_caller_chooses_whether_running_prompts_finish_first(pool, other_weights, monkeypatch, drain):
+    params = [SamplingParams(max_tokens=count, ignore_eos=True, seed=1, temperature=1) for count in (1, 200)]
+    old = pool.generate(PROMPTS[:2], params)[1]
+    # Steps are slow until the update has been committed, or has begun to wait.
+    released = threading.Event()
+    for member in pool._queue.members:
+        engine = member.replica._service.replicas[0].engine
+        monkeypatch.setattr(engine, "step", lambda step=engine.step: (released.wait(0.2), step())[1])
+    paused = pool._queue.paused
+    monkeypatch.setattr(pool._queue, "paused", lambda drain: (drain and released.set(), paused(drain=drain))[1])
+    batches = pool.batches(PROMPTS[:2], params, batch_size=1)
+    next(batches)
+    wait_until(lambda: any(stats.running for stats in pool.stats()))
+    pool.update_weights(other_weights, drain=drain)
+    released.set()
+    (rollout,) = next(batches)
+    assert rollout.weight_version == old.weight_version and rollout.token_ids[0] == old.token_ids[0]
+    assert (content([rollout]) == content([old])) == drain
+
+
+def test_abandoned_batches_leave_the_engines(pool):
+    batches = pool.batches(itertools.repeat("a"), PARAMS, batch_size=2)
+    next(batches)
+    batches.close()
+    wait_until(lambda: not any(member.open for member in pool._queue.members))
+    assert not pool._queue._results and len(pool.generate(["a"], PARAMS)) == 3
+
+
+def test_a_failed_engines_prompts_go_to_the_other(model, pool):
+    expected = content(pool.generate(PROMPTS, PARAMS))
+    with start(model, replicas=2) as own:
+        engines = [member.replica._service.replicas[0].engine for member in own._queue.members]
+        engines[0].step = lambda: 1 / 0
+        assert content(own.generate(PROMPTS, PARAMS)) == expected and own.slots == 4
+        engines[1].step = lambda: 1 / 0
+        with pytest.raises(EngineError, match=r"last replica.*division by zero"):
+            own.generate(PROMPTS, PARAMS)
+
+
+def test_the_examples_reward_rises():
+    cache = SMALL["internal_jax_compilation_cache_dir"]
+    rewards, gaps = zip(*rl_loop.train(12, cpu_threads=1, internal_jax_compilation_cache_dir=cache), strict=True)
+    assert rewards[0] < 0.15 and rewards[-1] > 0.6 and max(gaps) < 1e-3
