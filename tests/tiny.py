@@ -72,7 +72,7 @@ def _original(family, overrides):
     transformers.utils.logging.disable_progress_bar()
     folder = Path(tempfile.mkdtemp(prefix="tiny-model-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    config = transformers.AutoConfig.for_model(family, **(_COMMON | FAMILIES[family] | json.loads(overrides)))
+    config = transformers.AutoConfig.for_model(family, **(_COMMON | FAMILIES.get(family, {}) | json.loads(overrides)))
     model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():

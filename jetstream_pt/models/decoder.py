@@ -79,8 +79,10 @@ class Decoder(nnx.Module):
         weights: Weights,
         blocks: Sequence[Block],
         order: Sequence[int],
+        kv_head_sources: tuple[int, ...],
         column_scale: jax.Array | None,
     ) -> None:
+        self.kv_head_sources = kv_head_sources
         self.config, self.target, self.loops = config, target, plan_loops(order)
         self.weights = nnx.data(dict(weights))
         self.blocks = nnx.data(tuple(blocks))
@@ -88,8 +90,7 @@ class Decoder(nnx.Module):
 
     @property
     def kv_shape(self) -> tuple[int, int, int]:
-        config = self.config
-        return config.layers, self.blocks[0].weights["k"].spec.outputs // config.head_dim, config.head_dim
+        return self.config.layers, len(self.kv_head_sources), self.config.head_dim
 
     def trunk(self, tokens: jax.Array, spans: Spans, pool: Pool) -> tuple[jax.Array, Pool]:
         config, target = self.config, self.target

@@ -18,6 +18,10 @@ class Model(Protocol):
     def kv_shape(self) -> tuple[int, int, int]:
         """Layers, KV heads after padding for the mesh, and head size."""
 
+    @property
+    def kv_head_sources(self) -> tuple[int, ...]:
+        """The model's KV head that each head of the pool holds; -1 is padding."""
+
     def trunk(self, tokens: jax.Array, spans: Spans, pool: Pool) -> tuple[jax.Array, Pool]:
         """Runs int32[T] through every layer and the final norm, giving [T, width] and the updated pool."""
 

@@ -13,12 +13,9 @@ from jetstream_pt.weights import formats, names
 from jetstream_pt.weights.names import Key, Names
 from jetstream_pt.weights.precision import Weight, flags_for
 from jetstream_pt.weights.tensors import Stored
+from jetstream_pt.weights.verified import VerifiedTensors
 
 logger = logging.getLogger(__name__)
-
-# By type, the bits of infinity; a larger magnitude is NaN.
-_INFINITY = {"bfloat16": 0x7F80, "float16": 0x7C00, "float32": 0x7F800000, "float64": 0x7FF << 52}
-_FOREIGN = {"qweight": "AWQ or GPTQ", "weight_scale_inv": "FP8", "weight_packed": "compressed-tensors"}
 
 
 class Tensors(Protocol):
@@ -37,10 +34,8 @@ class Checkpoint:
 
     def __init__(self, tensors: Mapping[str, Stored], model: ModelConfig, where: str) -> None:
         self._model, self._where, self._shapes = model, where, model.weights()
-        for name in tensors:
-            if method := _FOREIGN.get(name.rpartition(".")[2]):
-                raise self._unsupported(name, method)
         self._tensors = formats.unfuse(tensors, model)
+        self._verified = VerifiedTensors(self._tensors, where)
         aliases = Names(model)
         self._names = {key: self._find(key, aliases) for key in self._shapes}
         for key in self._shapes:
@@ -51,7 +46,7 @@ class Checkpoint:
         return self._tensors[self._names[key]].dtype
 
     def vector(self, key: Key) -> np.ndarray:
-        return self._half_split(key, self._read(self._names[key]).astype(np.float32))
+        return self._half_split(key, self._verified.read(self._names[key]).astype(np.float32))
 
     def matrices(self, key: Key, quantization: Quantization | None) -> Iterator[Weight]:
         for weight in self._stored(key):
@@ -59,12 +54,18 @@ class Checkpoint:
                 raise ConfigError(f"{self._where} is already quantized in another way: use {self._own_flags(key)}")
             weight = weight.in_format(quantization)
             if quantization is None and self._by_column(key):
-                np.multiply(weight.values, self._read(self._names[key] + names.SCALE_SUFFIX), out=weight.values)
+                np.multiply(
+                    weight.values, self._verified.read(self._names[key] + names.SCALE_SUFFIX), out=weight.values
+                )
             yield weight
 
     def column_scale(self) -> np.ndarray | None:
         key = ("embedding", None)
-        return self._read(self._names[key] + names.SCALE_SUFFIX).astype(np.float32) if self._by_column(key) else None
+        return (
+            self._verified.read(self._names[key] + names.SCALE_SUFFIX).astype(np.float32)
+            if self._by_column(key)
+            else None
+        )
 
     def warn_of_changes(self, wanted: Mapping[Key, Quantization | None]) -> None:
         """Says so if a quantized checkpoint is about to be held otherwise than it was made."""
@@ -89,12 +90,14 @@ class Checkpoint:
 
     def _stored(self, key: Key) -> Iterator[Weight]:
         name, (outputs, inputs) = self._names[key], self._shapes[key][-2:]
-        values, block = self._read(name), self._block(key)
+        values, block = self._verified.read(name), self._block(key)
         if values.dtype != np.int8:
             for matrix in values.reshape(-1, outputs, inputs):
                 yield Weight(self._half_split(key, matrix))
             return
-        scales = np.ones(outputs, np.float32) if self._by_column(key) else self._read(name + names.SCALE_SUFFIX)
+        scales = (
+            np.ones(outputs, np.float32) if self._by_column(key) else self._verified.read(name + names.SCALE_SUFFIX)
+        )
         if block:
             scales = scales.reshape(-1, *scales.shape[-2:]).swapaxes(1, 2)
             values = values.reshape(len(scales), -1, outputs).swapaxes(1, 2)[..., :inputs]
@@ -127,30 +130,17 @@ class Checkpoint:
     def _check(self, key: Key) -> None:
         name, shape = self._names[key], self._shapes[key]
         if self.dtype(key) != "int8" or len(shape) == 1:
-            self._expect(name, shape)
+            self._verified.expect(name, shape)
         elif block := self._block(key):
             if block % 32:
                 raise ConfigError(f"{self._where}: tensor {name} has blocks of {block}, which is not a multiple of 32")
             blocks = -(-shape[-1] // block)
-            self._expect(name, (*shape[:-2], blocks, block, shape[-2]), integers=True)
-            self._expect(name + names.SCALE_SUFFIX, (*shape[:-2], blocks, shape[-2]))
+            self._verified.expect(name, (*shape[:-2], blocks, block, shape[-2]), integers=True)
+            self._verified.expect(name + names.SCALE_SUFFIX, (*shape[:-2], blocks, shape[-2]))
         else:
-            self._expect(name, shape, integers=True)
-            self._expect(name + names.SCALE_SUFFIX, shape[:-1], (*shape[:-1], 1), shape[1:] * self._by_column(key))
-
-    def _expect(self, name: str, *shapes: tuple[int, ...], integers: bool = False) -> None:
-        tensor = self._tensors.get(name)
-        if tensor is None:
-            raise ConfigError(f"{self._where} lacks tensor {name}")
-        if tensor.dtype.startswith("float8"):
-            raise self._unsupported(name, "FP8")
-        if not integers and tensor.dtype not in _INFINITY:
-            raise ConfigError(f"{self._where}: tensor {name} has type {tensor.dtype}, which is not supported")
-        if not tensor.shape or tensor.shape not in shapes:
-            raise ConfigError(
-                f"{self._where}: tensor {name} has shape {list(tensor.shape)}, but the model needs {list(shapes[0])}; "
-                "is --size or config.json that of another model?"
-            )
+            self._verified.expect(name, shape, integers=True)
+            scales = [shape[1:]] if self._by_column(key) else [shape[:-1], (*shape[:-1], 1)]
+            self._verified.expect(name + names.SCALE_SUFFIX, *scales)
 
     def _check_leftovers(self, aliases: Names) -> None:
         """Extra tensors are ignored, except those that show the architecture to be another one."""
@@ -162,26 +152,7 @@ class Checkpoint:
                 )
                 return
 
-    def _unsupported(self, name: str, method: str) -> ConfigError:
-        return ConfigError(
-            f"{self._where}: tensor {name} is quantized with {method}, which is not supported; "
-            "use the unquantized model with --quantize_weights"
-        )
-
-    def _read(self, name: str) -> np.ndarray:
-        array = self._tensors[name].read()
-        if array.dtype != np.int8 and not _is_finite(array):
-            raise ConfigError(f"{self._where}: tensor {name} holds NaN or infinity")
-        return array
-
     def _half_split(self, key: Key, array: np.ndarray) -> np.ndarray:
         if not names.is_interleaved(self._names[key]):
             return array
         return array.reshape(-1, self._model.head_dim // 2, 2, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
-
-
-def _is_finite(array: np.ndarray) -> bool:
-    """Two integer maxima need no temporary, and are many times quicker than `isfinite` on 16-bit floats."""
-    size, infinity = array.itemsize, _INFINITY[array.dtype.name]
-    sign = 1 << (8 * size - 1)
-    return int(array.view(f"i{size}").max()) < infinity and int(array.view(f"u{size}").max()) < sign + infinity

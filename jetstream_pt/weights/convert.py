@@ -17,8 +17,8 @@ from jetstream_pt.kernels import Quantization
 from jetstream_pt.models import ModelConfig, catalog
 from jetstream_pt.weights import files, formats, hub, names, precision
 from jetstream_pt.weights.checkpoint import Checkpoint
-from jetstream_pt.weights.load import progress_bar
 from jetstream_pt.weights.names import Key, Names
+from jetstream_pt.weights.progress import progress_bar
 from jetstream_pt.weights.safetensors_file import write_safetensors
 from jetstream_pt.weights.source import MAX_TOKENIZER_BYTES, ModelSource, open_model
 
@@ -30,6 +30,8 @@ def convert(config: EngineConfig, output: str, *, safetensors: bool = True, floa
     source = open_model(config)
     if source.fetch_weights is None:
         raise ConfigError("there are no weights to convert: set --input_checkpoint_dir or --model_id")
+    if source.torch_program:
+        raise ConfigError(f"only native families can be converted; serve {source.config.family} from its own files")
     wanted = precision.choose_formats(source.config, config)
     name = "model.safetensors" if safetensors else "consolidated.00.pth"
     present = files.listing(output) or []

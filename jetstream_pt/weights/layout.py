@@ -4,6 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
 from jetstream_pt.config import EngineConfig
 from jetstream_pt.kernels import Matrix, MatrixSpec, Norm, Target
 from jetstream_pt.models import ModelConfig
@@ -14,6 +18,14 @@ from jetstream_pt.weights.heads import HeadLayout
 Layers = Sequence[int | None]
 COLUMN_SCALE = "column_scale"
 _MLP = ("gate", "up", "down", "expert_gate", "expert_up", "expert_down")
+
+
+def replicated(target: Target) -> NamedSharding:
+    return NamedSharding(target.mesh, PartitionSpec())
+
+
+def replicate(target: Target, values: np.ndarray) -> jax.Array:
+    return jax.make_array_from_callback(values.shape, replicated(target), lambda index: values[index])
 
 
 class Layout:
@@ -47,7 +59,8 @@ class Layout:
         outer = weights([None])  # The largest tensors come first, while the most memory is free.
         blocks = [Block(model, self.target, key[0], weights(layers)) for key, layers in groups.items()]
         column_scale = vectors(COLUMN_SCALE, [None], (model.width,)) if self.formats["embedding", None] else None
-        return Decoder(model, self.target, outer, blocks, [group_of[i] for i in range(model.layers)], column_scale)
+        order = [group_of[layer] for layer in range(model.layers)]
+        return Decoder(model, self.target, outer, blocks, order, self.heads.keys, column_scale)
 
     def _specs(self, layers: Layers) -> dict[str, MatrixSpec]:
         shapes, specs = self.model.shapes(layers[0]), {}

@@ -1,35 +1,37 @@
 """Builds a model on its devices, one tensor at a time, or just describes what that would give."""
 
+import hashlib
 import logging
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
-from tqdm import tqdm
 
 from jetstream_pt import kernels
 from jetstream_pt.config import EngineConfig
+from jetstream_pt.errors import ConfigError
 from jetstream_pt.kernels import Matrix, MatrixSpec, Target
 from jetstream_pt.models import Model
 from jetstream_pt.weights import formats, names
 from jetstream_pt.weights.checkpoint import Checkpoint, Tensors
-from jetstream_pt.weights.layout import COLUMN_SCALE, Layers, Layout
+from jetstream_pt.weights.layout import COLUMN_SCALE, Layers, Layout, replicate, replicated
+from jetstream_pt.weights.progress import progress_bar
 from jetstream_pt.weights.random_weights import RandomWeights
 from jetstream_pt.weights.source import ModelSource
 from jetstream_pt.weights.tensors import Stored
+from jetstream_pt.weights.torch_layout import TorchLayout
 
 logger = logging.getLogger(__name__)
 
 
 def abstract_model(source: ModelSource, config: EngineConfig, target: Target) -> Model:
     """The model with sharded ShapeDtypeStructs for leaves. Reads no weights."""
-    sharding = NamedSharding(target.mesh, PartitionSpec())
+    if source.torch_program:
+        return TorchLayout(source.torch_program, config, target).abstract()
     return Layout(source.config, config, target).assemble(
         lambda role, layers, spec: kernels.abstract_matrix(target, spec),
-        lambda role, layers, shape: jax.ShapeDtypeStruct(shape, np.float32, sharding=sharding),
+        lambda role, layers, shape: jax.ShapeDtypeStruct(shape, np.float32, sharding=replicated(target)),
     )
 
 
@@ -38,29 +40,43 @@ def load_model(
 ) -> Model:
     """The same tree, filled. `tensors`, which maps a checkpoint's names to arrays, replaces the files."""
     model = source.config
-    layout = Layout(model, config, target)  # Checks the flags before anything is downloaded.
+    # A layout checks the flags, and so comes before any download.
+    if source.torch_program:
+        return TorchLayout(source.torch_program, config, target).load(*_stored(source, tensors))
+    layout = Layout(model, config, target)
     checkpoint: Tensors
-    if tensors is not None:
-        stored = {names.plain(name): Stored.in_memory(name, array) for name, array in tensors.items()}
-        checkpoint = Checkpoint(stored, model, "the weight update")
-    elif source.fetch_weights is None:
+    if tensors is None and source.fetch_weights is None:
         logger.warning("%s has random weights, so its answers will be noise", source.name)
         checkpoint = RandomWeights(model)
     else:
-        path = source.fetch_weights()
-        checkpoint = Checkpoint(formats.read_checkpoint(path, model), model, path)
+        stored, where = _stored(source, tensors)
+        checkpoint = Checkpoint(stored, model, where)
         checkpoint.warn_of_changes(layout.formats)
     with progress_bar("Loading weights", model.parameters) as bar:
         loader = _Loader(layout, checkpoint, bar.update)
         return layout.assemble(loader.matrix, loader.vectors)
 
 
-def progress_bar(action: str, parameters: int) -> Any:
-    # In a log every redraw is a line, so there it is rare, and quick loads show none.
-    interval = 0.2 if sys.stderr.isatty() else 5.0
-    return tqdm(
-        desc=action, total=parameters, unit=" parameters", unit_scale=True, mininterval=interval, delay=interval
-    )
+def fingerprint(source: ModelSource) -> dict[str, str]:
+    """By tensor, a digest of its type, shape and a few KiB of its data: cheap, and enough to tell fine-tunes apart."""
+    if source.fetch_weights is None:
+        return {}
+    return {
+        name: hashlib.sha256(f"{tensor.dtype}{tensor.shape}".encode() + tensor.sample()).hexdigest()[:16]
+        for name, tensor in _stored(source, None)[0].items()
+    }
+
+
+def _stored(source: ModelSource, tensors: Mapping[str, Any] | None) -> tuple[dict[str, Stored], str]:
+    """The tensors, and what to call their origin."""
+    if tensors is not None:
+        return {
+            names.plain(name): Stored.in_memory(name, array) for name, array in tensors.items()
+        }, "the weight update"
+    if source.fetch_weights is None:
+        raise ConfigError(f"--internal_use_random_weights needs a native family, which {source.config.family} is not")
+    path = source.fetch_weights()
+    return formats.read_checkpoint(path, source.config), path
 
 
 class _Loader:
@@ -91,5 +107,4 @@ class _Loader:
             values = np.stack([self._checkpoint.vector((role, layer)) for layer in layers])
             values += self._layout.model.norm_offset
             self._advance(values.size)
-        sharding = NamedSharding(self._layout.target.mesh, PartitionSpec())
-        return jax.make_array_from_callback(shape, sharding, lambda index: values[index])
+        return replicate(self._layout.target, values)

@@ -1,8 +1,8 @@
 """Which matrices are quantized, and how."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from jetstream_pt.kernels import Quantization
 from jetstream_pt.models import ModelConfig
 from jetstream_pt.weights import names
 from jetstream_pt.weights.names import Key, Names
+
+Item = TypeVar("Item")
 
 
 class Weight(NamedTuple):
@@ -69,25 +71,26 @@ def choose_formats(model: ModelConfig, config: EngineConfig) -> dict[Key, Quanti
         if not model.tied_head:
             formats["head", None] = replace(quantization, bits=8)
         formats |= {key: None for key in matrices if key[0] == "router"}
-    return formats | dict.fromkeys(_excluded(model, matrices, config.quantize_exclude_layers))
-
-
-def _excluded(model: ModelConfig, matrices: list[Key], exclude: Sequence[str]) -> set[Key]:
-    """A module is a matrix, or anything that holds matrices: `layers.0`, `layers.*.feed_forward`."""
-    if not exclude:
-        return set()
+    if not config.quantize_exclude_layers:
+        return formats
     aliases = Names(model)
-    modules: dict[str, set[Key]] = {}
-    for key in matrices:
-        tied = aliases.all(("head", None)) if model.tied_head and key[0] == "embedding" else []
-        for name in aliases.all(key) + tied:
-            for parts in (name.split("."), names.wildcard(name)[0].split(".")):
-                for end in range(1, len(parts) + 1):
-                    modules.setdefault(".".join(parts[:end]), set()).add(key)
-    excluded = set()
-    for name in exclude:
-        if names.plain(name) not in modules:
+    exact = {key: aliases.all(key) for key in matrices}
+    exact["embedding", None] += aliases.all(("head", None)) if model.tied_head else []
+    spellings = {key: [*known, *(names.wildcard(name)[0] for name in known)] for key, known in exact.items()}
+    return formats | dict.fromkeys(
+        in_modules(spellings, [names.plain(name) for name in config.quantize_exclude_layers])
+    )
+
+
+def in_modules(spellings: Mapping[Item, Sequence[str]], wanted: Sequence[str]) -> set[Item]:
+    """The matrices, each known by several names, within modules such as `layers.0` or `layers.*.feed_forward`."""
+    modules: dict[str, set[Item]] = {}
+    for matrix, known in spellings.items():
+        for parts in (name.split(".") for name in known):
+            for end in range(1, len(parts) + 1):
+                modules.setdefault(".".join(parts[:end]), set()).add(matrix)
+    for name in wanted:
+        if name not in modules:
             nearest = names.nearest(name, modules)
             raise ConfigError(f"--quantize_exclude_layers: no matrix is in a module {name!r}; the nearest is {nearest}")
-        excluded |= modules[names.plain(name)]
-    return excluded
+    return {matrix for name in wanted for matrix in modules[name]}

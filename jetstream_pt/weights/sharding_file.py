@@ -34,7 +34,7 @@ class Entry(NamedTuple):
 
 
 def default_folder() -> Path:
-    """Inside the package in a wheel, and beside it in a checkout."""
+    """Inside the package, or beside it in a checkout that has no symbolic links."""
     package = Path(__file__).resolve().parents[1]
     inside = package / "default_shardings"
     return inside if inside.is_dir() else package.parent / "default_shardings"

@@ -1,16 +1,22 @@
 """From the flags to a model's architecture, tokenizer and the place of its weights."""
 
+import atexit
 import logging
 import os
+import shutil
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jetstream_pt.config import EngineConfig
 from jetstream_pt.errors import ConfigError
 from jetstream_pt.models import ModelConfig, catalog, families
 from jetstream_pt.models.fields import Fields
 from jetstream_pt.weights import files, hub
+
+if TYPE_CHECKING:
+    from jetstream_pt.models.torch_program import TorchProgram
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +33,7 @@ class ModelSource:
     folder: str | None  # Where the configuration came from; None for a built-in architecture.
     # Gives the file or folder of the weights, after downloading them if need be. None stands for random weights.
     fetch_weights: Callable[[], str] | None = field(repr=False)
+    torch_program: "TorchProgram | None" = field(default=None, repr=False)  # For architectures with no native family.
 
 
 def open_model(config: EngineConfig, *, config_only: bool = False) -> ModelSource:
@@ -39,7 +46,8 @@ def open_model(config: EngineConfig, *, config_only: bool = False) -> ModelSourc
     else:
         name = catalog.built_in(config.model_name, config.size)[0]
     fields = _architecture(config, folder)
-    model = families.from_hugging_face(fields)
+    program = None if families.text_fields(fields).text("model_type") in families.FAMILIES else _torch_program(fields)
+    model = program.config if program else families.from_hugging_face(fields)
 
     present = (folder and files.listing(folder)) or []
     generation = {}
@@ -65,7 +73,21 @@ def open_model(config: EngineConfig, *, config_only: bool = False) -> ModelSourc
         eos_ids=frozenset(token for token in eos if 0 <= token < model.vocab_size),
         folder=folder,
         fetch_weights=None if random else fetch_weights,
+        torch_program=program,
     )
+
+
+def _torch_program(fields: Fields) -> "TorchProgram":
+    name = fields.text("model_type")
+    unknown = f"unknown architecture {name!r}; the native ones are {', '.join(families.FAMILIES)}"
+    try:
+        from jetstream_pt.models import torch_program
+    except ImportError as error:
+        raise fields.error(f"{unknown}, and others need the `torch` extra ({error})") from None
+    if not torch_program.knows(name):
+        raise fields.error(f"{unknown}, and transformers has no causal model of that type; remote code is never run")
+    logger.info("%s has no native family, so its PyTorch code is traced through torchax", name)
+    return torch_program.TorchProgram(fields.values)
 
 
 def _read_architecture(folder: str) -> Fields | None:
@@ -130,10 +152,6 @@ def _tokenizer(config: EngineConfig, beside: str | None) -> str | None:
 
 def _local_copy(url: str) -> str:
     """Tokenizer libraries read local files only."""
-    import atexit
-    import shutil
-    import tempfile
-
     folder = tempfile.mkdtemp(prefix="jetstream-tokenizer-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     present = files.listing(url)

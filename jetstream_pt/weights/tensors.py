@@ -16,6 +16,7 @@ from jetstream_pt.weights import files
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _READ_BYTES = 64 << 20  # Remote files pass through a buffer of this size.
+_SAMPLE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Stored:
     shape: tuple[int, ...]
     dtype: str  # NumPy's name for it.
     read: Callable[[], np.ndarray]
+    sample: Callable[[], bytes] = bytes  # A few of its bytes, if it is in a file.
 
     @classmethod
     def in_file(cls, path: str, offset: int, shape: tuple[int, ...], dtype: str) -> "Stored":
@@ -38,7 +40,14 @@ class Stored:
                     done += count
             return data.view(dtype).reshape(shape)
 
-        return cls(shape, dtype, read)
+        def sample() -> bytes:
+            # From well inside, since the first rows of an embedding are often tokens that were never trained.
+            size = math.prod(shape)
+            with files.reading(path) as file:
+                file.seek(offset + size // 2)
+                return file.read(min(size - size // 2, _SAMPLE_BYTES))
+
+        return cls(shape, dtype, read, sample)
 
     @classmethod
     def in_memory(cls, name: str, array: Any) -> "Stored":
@@ -56,7 +65,7 @@ class Stored:
         return cls(tuple(array.shape), dtype, read)
 
     def derive(self, shape: tuple[int, ...], change: Callable[[np.ndarray], np.ndarray]) -> "Stored":
-        return Stored(shape, self.dtype, lambda: change(self.read()))
+        return Stored(shape, self.dtype, lambda: change(self.read()), self.sample)
 
     def reshape(self, *shape: int) -> "Stored":
         return self.derive(shape, lambda array: array.reshape(shape))
@@ -83,7 +92,7 @@ def concatenate(name: str, parts: Sequence[Stored], axis: int) -> Stored:
             view[...] = part.read()
         return whole
 
-    return Stored(shape, first.dtype, read)
+    return Stored(shape, first.dtype, read, lambda: b"".join(part.sample() for part in parts))
 
 
 def truncated(path: str, size: int, needed: int) -> ConfigError:

@@ -15,7 +15,7 @@ from safetensors.numpy import load_file, save_file
 from jetstream_pt import kernels
 from jetstream_pt.config import EngineConfig
 from jetstream_pt.errors import ConfigError
-from jetstream_pt.weights import abstract_model, load_model, open_model
+from jetstream_pt.weights import abstract_model, fingerprint, load_model, open_model
 from jetstream_pt.weights.torch_file import read_torch
 from tests.forward import assert_same_weights, load, logits_of
 from tests.tiny import save_tiny_model
@@ -183,3 +183,14 @@ def test_loading_imports_neither_torch_nor_transformers(llama):
     ).split()
     assert "jax" in modules
     assert not {"torch", "transformers"}.intersection(modules)
+
+
+def test_fingerprints_follow_the_tensors_and_not_the_files(llama):
+    source, tensors = open_model(EngineConfig(model_id=llama)), load_file(llama / "model.safetensors")
+    original = fingerprint(source)
+    split_in_two(llama)
+    assert fingerprint(source) == original
+    save_torch(tensors | {"lm_head.weight": tensors["lm_head.weight"] * 1.01}, llama / "tuned.pth")
+    tuned = fingerprint(open_model(EngineConfig(model_id=llama, checkpoint_path=llama / "tuned.pth")))
+    assert [name for name in original if tuned[name] != original[name]] == ["lm_head.weight"]
+    assert fingerprint(open_model(EngineConfig(model_name="llama-2"))) == {}
