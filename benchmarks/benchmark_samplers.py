@@ -26,7 +26,6 @@ from jetstream_pt.kernels.vocab_cpu import vocab_kernels
 from jetstream_pt.params import MAX_LOGPROBS, SamplingParams
 from jetstream_pt.request import Delta, Request
 from jetstream_pt.sampling import Sampled, SamplerSet
-from jetstream_pt.sampling.record import SEED_LOW
 from jetstream_pt.sampling.rows import Looped
 
 TEMPERATURE, K, P, MIN_P = 0.8, 40, 0.9, 0.05
@@ -45,7 +44,8 @@ EXTRAS = {
     "greedy + grammar mask": SamplingParams(sampler="greedy", regex="."),
     "greedy + 20 logprobs": SamplingParams(sampler="greedy", logprobs=20),
 }
-BASELINE_SEED = 1 << 30  # Marks the requests that take the argmax-only program.
+OPENINGS = ("Once upon a time", "The history of Rome", "def parse(text):", "My favourite meal is")
+PROMPT_TOKENS = 3
 
 
 def by_sorting(sampler: str, logits: Array, uniform: Array) -> Array:
@@ -106,34 +106,38 @@ def time_kernels(options: argparse.Namespace) -> None:
             print(line, flush=True)
 
 
-def start_with_baseline(config: EngineConfig) -> Service:
-    """One engine with both programs, so that they share weights, cache and threads."""
+def start_alternating(config: EngineConfig) -> Service:
+    """An engine that only takes an argmax at every other step. Neighbouring steps share a machine's drift."""
     target = pick_target(jax.devices()[:1], config)
     kernels, real = vocab_kernels(target), SamplerSet.sample
 
     def sample(self: SamplerSet, logits: Array, records: Array, *rest: Array) -> Sampled:
+        _, _, lengths, _, live = rest
+
         def argmax_only() -> Sampled:
             tokens = jnp.zeros(len(logits), jnp.int32)
             if target.backend.name == "cpu":  # Our kernel, since XLA's slower argmax would flatter the samplers.
-                tokens = Looped().map(lambda read: kernels.argmax(read())[0], logits, tokens, rest[-1])
+                tokens = Looped().map(lambda read: kernels.argmax(read())[0], logits, tokens, live)
             else:
                 tokens = jnp.argmax(logits, axis=1)
             top = jnp.zeros((len(logits), MAX_LOGPROBS), jnp.float32)
             return Sampled(tokens, records, top[:, 0], top.astype(jnp.int32), top)
 
-        return lax.cond(records[0, SEED_LOW] >= BASELINE_SEED, argmax_only, lambda: real(self, logits, records, *rest))
+        first_stream = jnp.max(jnp.where(jnp.arange(len(lengths)) < live, lengths, 0))
+        return lax.cond(first_stream % 2 == 0, argmax_only, lambda: real(self, logits, records, *rest))
 
     with mock.patch.object(SamplerSet, "sample", sample):
         return Service(config, jax.devices()[:1])
 
 
-def step_seconds(service: Service, params: SamplingParams, seed: int, options: argparse.Namespace) -> list[float]:
-    """The times between tokens while every stream is decoding."""
+def time_steps(service: Service, params: SamplingParams, options: argparse.Namespace) -> list[tuple[float, float]]:
+    """Seconds for each step that the sampler took with every stream running, and for the argmax steps around it."""
     arrivals: queue.SimpleQueue[tuple[int, float, Delta]] = queue.SimpleQueue()
     jobs = []
     for stream in range(options.streams):
-        one = dataclasses.replace(params, seed=seed + stream, max_tokens=options.tokens, ignore_eos=True)
-        jobs.append(service.prepare(("The", "In", "Once", "We")[stream % 4], one))
+        prompt = service.tokenizer.encode(OPENINGS[stream % len(OPENINGS)])[:PROMPT_TOKENS]
+        one = dataclasses.replace(params, seed=stream, max_tokens=options.tokens, ignore_eos=True)
+        jobs.append(service.prepare(prompt, one))
     for stream, job in enumerate(jobs):
         service.submit(job, lambda delta, stream=stream: arrivals.put((stream, time.perf_counter(), delta)))
     times: list[list[float]] = [[] for _ in jobs]
@@ -142,8 +146,10 @@ def step_seconds(service: Service, params: SamplingParams, seed: int, options: a
         if delta.error:
             raise delta.error
         times[stream].append(moment)
-    all_started, first_ended = max(each[0] for each in times), min(each[-1] for each in times)
-    return np.diff([moment for moment in times[-1] if all_started <= moment <= first_ended]).tolist()
+    all_started, first = max(each[0] for each in times), times[0]
+    steps = np.diff(first, prepend=np.nan)
+    sampled = [i for i in range(2, len(first) - 1) if (PROMPT_TOKENS + i) % 2 and first[i - 2] >= all_started]
+    return [(steps[i], (steps[i - 1] + steps[i + 1]) / 2) for i in sampled]
 
 
 def time_serving(options: argparse.Namespace) -> None:
@@ -151,29 +157,17 @@ def time_serving(options: argparse.Namespace) -> None:
         model_id=options.model_id,
         quantize_weights=not options.float_weights,
         batch_size=options.streams,
-        max_cache_length=256,
-        token_buckets=str(options.streams),
+        max_cache_length=PROMPT_TOKENS + options.tokens + 1,
+        token_buckets=f"{options.streams},{PROMPT_TOKENS * options.streams}",
     )
-    baseline: list[float] = []
-    steps: dict[str, list[float]] = {name: [] for name in CASES}
-    ratios: dict[str, list[float]] = {name: [] for name in CASES}
-    with start_with_baseline(config) as service:
-
-        def measure(params: SamplingParams, seed: int) -> float:
-            return statistics.median(step_seconds(service, params, seed, options))
-
-        baseline.append(measure(CASES["greedy"], BASELINE_SEED))
-        for _ in range(options.rounds):
-            for name, params in CASES.items():  # Each run lies between two of the baseline, which cancels drift.
-                steps[name].append(measure(params, 0))
-                baseline.append(measure(CASES["greedy"], BASELINE_SEED))
-                ratios[name].append(statistics.mean(baseline[-2:]) / steps[name][-1])
-    print(f"{options.model_id}, {options.streams} streams; medians of {options.rounds} rounds")
-    print(f"{'sampler':<14}{'tokens/s':>9}{'of argmax':>11}  range")
-    print(f"{'argmax only':<14}{options.streams / statistics.median(baseline):>9.0f}")
-    for name, each in ratios.items():
-        rate = options.streams / statistics.median(steps[name])
-        print(f"{name:<14}{rate:>9.0f}{statistics.median(each):>11.3f}  {min(each):.2f} to {max(each):.2f}")
+    print(f"{options.model_id}, {options.streams} streams; medians over pairs of steps")
+    print(f"{'sampler':<14}{'pairs':>6}{'tokens/s':>10}{'argmax only':>13}{'ratio':>8}  quartiles")
+    with start_alternating(config) as service:
+        for name in options.samplers:
+            ours, argmax = np.array(time_steps(service, CASES[name], options)).T
+            rates = options.streams / np.median(ours), options.streams / np.median(argmax)
+            low, ratio, high = np.quantile(argmax / ours, [0.25, 0.5, 0.75])
+            print(f"{name:<14}{len(ours):>6}{rates[0]:>10.0f}{rates[1]:>13.0f}{ratio:>8.3f}  {low:.3f} to {high:.3f}")
 
 
 def main() -> None:
@@ -187,8 +181,8 @@ def main() -> None:
     serving.set_defaults(run=time_serving)
     serving.add_argument("--model_id", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     serving.add_argument("--float_weights", action="store_true", help="bfloat16 weights instead of int8")
-    serving.add_argument("--rounds", type=int, default=5)
-    serving.add_argument("--tokens", type=int, default=8, help="length of each answer; at least 5")
+    serving.add_argument("--samplers", nargs="+", choices=CASES, default=list(CASES))
+    serving.add_argument("--tokens", type=int, default=64, help="length of each answer; at least 10")
     for mode in (kernels, serving):
         mode.add_argument("--streams", type=int, default=32)
     options = parser.parse_args()

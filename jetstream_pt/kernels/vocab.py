@@ -60,6 +60,10 @@ class VocabKernels:
         weights = jnp.exp(_exponents(softmax))
         return _threshold(keys, weights, mass * jnp.sum(weights), mass < 1)
 
+    def restrict(self, softmax: Softmax, keys: Array, threshold: Array) -> Array:
+        """The scores, with -inf for those below the floor and those whose key is below `threshold`."""
+        return jnp.where((softmax.scores >= softmax.floor) & (keys >= threshold), softmax.scores, -jnp.inf)
+
     def log_sum_exp(self, softmax: Softmax) -> tuple[Array, Array]:
         """The logarithm of the total weight, and the entropy in nats."""
         exponents = _exponents(softmax)
@@ -113,7 +117,8 @@ def _first_past(weights: Array, goal: Array) -> Array:
     def locate(parts: Array, goal: Array) -> tuple[Array, Array]:
         places = jnp.arange(len(parts), dtype=jnp.int32)
         last = jnp.max(jnp.where(parts > 0, places, 0))
-        place = jnp.min(jnp.where((jnp.cumsum(parts) > goal) & (parts > 0), places, last))
+        running = jnp.sum(jnp.where(places[:, None] <= places, parts[:, None], 0), axis=0)  # One fusion; cumsum is ten.
+        place = jnp.min(jnp.where((running > goal) & (parts > 0), places, last))
         return place, goal - jnp.sum(jnp.where(places < place, parts, 0))
 
     blocks = jnp.pad(weights, (0, -len(weights) % _DRAW_BLOCK)).reshape(-1, _DRAW_BLOCK)

@@ -38,6 +38,9 @@ class CpuVocabKernels(VocabKernels):
     def mass_threshold(self, softmax: Softmax, mass: Array, keys: Array) -> Array:
         return self._call("mass_threshold", [_FLOAT], *softmax, mass, keys)[0]
 
+    def restrict(self, softmax: Softmax, keys: Array, threshold: Array) -> Array:
+        return self._call("restrict", [jax.ShapeDtypeStruct(keys.shape, jnp.float32)], *softmax, keys, threshold)[0]
+
     def log_sum_exp(self, softmax: Softmax) -> tuple[Array, Array]:
         log_total, entropy = self._call("log_sum_exp", [_FLOAT, _FLOAT], *softmax)
         return log_total, entropy

@@ -57,7 +57,8 @@ class Candidates:
         if by is None:
             return self._at_least(self._kernels.mass_threshold(self._softmax, _float(p), self._softmax.scores))
         keys = self._row(_float(by), "by")
-        return self.where(keys >= self._kernels.mass_threshold(self._softmax, _float(p), keys))
+        threshold = self._kernels.mass_threshold(self._softmax, _float(p), keys)
+        return self._replace_scores(self._kernels.restrict(self._softmax, keys, threshold))
 
     def min_p(self, p: ArrayLike) -> Self:
         """Keeps the tokens that are at least p times as likely as the best."""
@@ -69,9 +70,8 @@ class Candidates:
 
     def where(self, keep: Array) -> Self:
         """Keeps the tokens for which a bool[V] is true. If none is left, `draw` gives -1 and the request fails."""
-        scores, _, scale, floor = self._softmax
-        kept = jnp.where(self._row(keep, "keep") & (scores >= floor), scores, -jnp.inf)
-        return self.of(kept, self._kernels)._with(scale=scale)
+        scores, _, _, floor = self._softmax
+        return self._replace_scores(jnp.where(self._row(keep, "keep") & (scores >= floor), scores, -jnp.inf))
 
     def with_logits(self, logits: Array) -> Self:
         """The same tokens under new logits: one that has been removed stays removed."""
@@ -124,6 +124,9 @@ class Candidates:
         _, peak, scale, floor = self._softmax
         log_total, _ = self._kernels.log_sum_exp(self._softmax)
         return jnp.where(scores >= floor, (scores - peak) * scale - log_total, -jnp.inf)
+
+    def _replace_scores(self, scores: Array) -> Self:
+        return self.of(scores, self._kernels)._with(scale=self._softmax.scale)
 
     def _at_least(self, score: Array) -> Self:
         return self._with(floor=jnp.maximum(self._softmax.floor, score))

@@ -1,12 +1,38 @@
 // The primitives of samplers. kernels/vocab.py says what each computes.
 #include "vocab.h"
 
+#include <cfloat>
 #include <cmath>
 
 namespace jpt {
 namespace {
 
-constexpr float kUnderflow = 87;  // Exp gives 0 below minus this.
+constexpr float kLog2E = 1.44269504f;
+constexpr float kUnderflow = 125;  // Weights below 2 to the minus this count as 0.
+
+// 2^x for -kUnderflow <= x <= 0, within 2e-7 and exactly 1 at 0. With half the operations of Exp, and a run's chains
+// side by side, it is bound by throughput and not by latency.
+JPT_INLINE void PowersOfTwo(const Floats (&x)[kRunVectors], Floats (&out)[kRunVectors]) {
+  constexpr float kShift = 12582912.0f;  // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+  Floats fraction[kRunVectors];
+  JPT_UNROLL for (int v = 0; v < kRunVectors; ++v) {
+    fraction[v] = x[v] - ((x[v] + kShift) - kShift);
+    out[v] = Splat(0.00132647273f);
+  }
+  JPT_UNROLL for (float term : {0.00967151305f, 0.0555073375f, 0.240222421f, 0.693146978f, 1.0f}) {
+    JPT_UNROLL for (int v = 0; v < kRunVectors; ++v) {
+      out[v] = MulAdd(out[v], fraction[v], Splat(term));
+      Pin(out[v]);
+    }
+  }
+  JPT_UNROLL for (int v = 0; v < kRunVectors; ++v) out[v] = Floats(Words(out[v]) + (Words(x[v] + kShift) << 23));
+}
+
+JPT_INLINE Floats RunMaxima(const float* run) {
+  Floats most = Load(run);
+  JPT_UNROLL for (int v = 1; v < kRunVectors; ++v) most = Max(most, Load(run + v * kLanes));
+  return most;
+}
 
 struct Row {
   const float* scores;
@@ -21,34 +47,37 @@ struct Row {
 
 // The first four inputs: scores, peak, scale, floor.
 struct Softmax : Row {
-  float peak, scale, floor;
+  float peak;
+  float scale;  // For powers of 2.
+  float floor;  // Raised to where weights underflow.
 
   explicit Softmax(const Call& call)
-      : Row(call), peak(call.Input<float>(1, {})[0]), scale(call.Input<float>(2, {})[0]),
-        floor(call.Input<float>(3, {})[0]) {}
+      : Row(call), peak(call.Input<float>(1, {})[0]), scale(call.Input<float>(2, {})[0] * kLog2E) {
+    float least = peak - kUnderflow / scale;
+    if (!((least - peak) * scale >= -kUnderflow - 0.5f)) least = std::nextafter(least, peak);  // It was rounded down.
+    floor = Max(least, call.Input<float>(3, {})[0]);
+  }
 
-  // Calls f(index, exponents, weights) for each vector of a block, but skips the runs that have no weight.
+  // Calls f(index, base-2 logarithms, weights) for each vector of a block, but skips the runs that have no weight.
   template <class F>
   JPT_INLINE void Weigh(Size block, const F& f) const {
-    const Floats top = Splat(peak), factor = Splat(scale), least = Splat(floor);
-    const float negligible = Max(floor, peak - kUnderflow / scale);
     ForRuns(scores, block, std::min(size, block + kVocabBlock), -kInfinity, [&](Size start, const float* run) {
-      Floats most = Load(run);
-      JPT_UNROLL for (int v = 1; v < kRunVectors; ++v) most = Max(most, Load(run + v * kLanes));
-      if (MaxOf(most) < negligible) return;
+      if (MaxOf(RunMaxima(run)) < floor) return;
+      Floats logs[kRunVectors], weights[kRunVectors];
+      JPT_UNROLL for (int v = 0; v < kRunVectors; ++v) logs[v] = (Load(run + v * kLanes) - peak) * scale;
+      PowersOfTwo(logs, weights);
       JPT_UNROLL for (int v = 0; v < kRunVectors; ++v) {
-        const Floats x = Load(run + v * kLanes), exponents = (x - top) * factor;
-        f(start + v * kLanes, exponents, Floats((x >= least) & Ints(Exp(exponents))));
+        f(start + v * kLanes, logs[v], Floats((Load(run + v * kLanes) >= floor) & Ints(weights[v])));
       }
     });
   }
 };
 
-// The k-th largest score, for 1 <= k <= size.
-Cut KthLargest(const Row& row, Size k) {
+// The k-th largest of some scores, or -inf with the number of greater ones.
+Cut CutAt(const float* scores, Size size, Size k) {
   Floats low = Splat(kInfinity), high = Splat(-kInfinity);
   Ints allowed{};
-  ForRuns(row.scores, 0, row.size, -kInfinity, [&](Size, const float* run) {
+  ForRuns(scores, 0, size, -kInfinity, [&](Size, const float* run) {
     Floats least = Splat(kInfinity), most = Splat(-kInfinity);
     JPT_UNROLL for (int v = 0; v < kRunVectors; ++v) {
       const Floats x = Load(run + v * kLanes);
@@ -60,7 +89,24 @@ Cut KthLargest(const Row& row, Size k) {
     low = Min(least, low), high = Max(most, high);
   });
   if (k > SumOf(allowed)) return {-kInfinity, double(SumOf(allowed))};
-  return FindCut({row.scores, nullptr, row.size, -MaxOf(-low), MaxOf(high)}, k);
+  return FindCut({scores, nullptr, size, -MaxOf(-low), MaxOf(high)}, k);
+}
+
+// The same for a whole row. The k-th largest of the maxima of groups is a bound that hardly more than k scores pass.
+Cut KthLargest(const Row& row, Size k) {
+  const Size groups = CeilDiv(row.size, kVocabBlock) * kLanes;
+  if (k > groups / 2) return CutAt(row.scores, row.size, k);
+  float* maxima = RowBuffer(0, groups);
+  for (Size block = 0; block < row.size; block += kVocabBlock) {
+    Floats most = Splat(-kInfinity);
+    ForRuns(row.scores, block, std::min(row.size, block + kVocabBlock), -kInfinity, [&](Size, const float* run) {
+      most = Max(RunMaxima(run), most);
+    });
+    Store(maxima + block / kVocabBlock * kLanes, most);
+  }
+  const float bound = CutAt(maxima, groups, k).key;
+  if (bound == -kInfinity) return CutAt(row.scores, row.size, k);
+  return FindCut(Pack({row.scores, nullptr, row.size, bound, kInfinity}, bound, kNotAKey), k);
 }
 
 // scores -> id, score
@@ -126,27 +172,42 @@ JPT_KERNEL(vocab_top_n) {
 JPT_KERNEL(vocab_mass_threshold) {
   const Softmax softmax(call);
   const float mass = call.Input<float>(4, {})[0];
-  const float* all_keys = call.Input<float>(5, {softmax.size}).data;
+  const float* keys = call.Input<float>(5, {softmax.size}).data;
   float& threshold = call.Output<float>(0, {})[0];
   threshold = -kInfinity;
   if (!(mass < 1)) return;
-  // Only the runs that have weight are kept, so the search is short after an earlier filter.
-  float *keys = RowBuffer(0, softmax.size), *weights = RowBuffer(1, softmax.size);
+  float* weights = RowBuffer(1, softmax.size);
   Floats low = Splat(kInfinity), high = Splat(-kInfinity), total{};
-  Size size = 0;
+  Size weighed = 0, end = 0;
   for (Size block = 0; block < softmax.size; block += kVocabBlock) {
     Floats sum{};
     softmax.Weigh(block, [&](Size index, Floats, Floats weight) {
-      const Floats key = weight > 0 ? Load(all_keys + index, softmax.size - index) : Splat(kNotAKey);
-      Store(keys + size, key);
-      Store(weights + size, weight);
-      size += kLanes;
-      sum += weight, low = Min(key, low), high = Max(key, high);
+      if (__builtin_expect(end < index, 0)) std::fill(weights + end, weights + index, 0.0f);
+      Store(weights + index, weight);
+      const Floats key = Floats(Ints(Load(keys + index, softmax.size - index)) | (weight == 0));  // NaN if weightless.
+      low = Min(key, low), high = Max(key, high);
+      sum += weight, weighed += kLanes, end = index + kLanes;
     });
     total += sum;
   }
-  const Weighted items{keys, weights, size, -MaxOf(-low), MaxOf(high)};
-  if (items.low <= items.high) threshold = FindCut(items, double(mass) * SumOf(total)).key;
+  std::fill(weights + end, weights + RoundUp(softmax.size, kRun), 0.0f);
+  Weighted items{keys, weights, softmax.size, -MaxOf(-low), MaxOf(high)};
+  if (!(items.low <= items.high)) return;
+  // After an earlier filter few scores are left, and there is no range to narrow first.
+  if (keys == softmax.scores && weighed < softmax.size / 8) items = Pack(items, items.low, kNotAKey);
+  threshold = FindCut(items, double(mass) * SumOf(total)).key;
+}
+
+// softmax, keys, threshold -> scores
+JPT_KERNEL(vocab_restrict) {
+  const Row row(call);
+  const float floor = call.Input<float>(3, {})[0], threshold = call.Input<float>(5, {})[0];
+  const float* keys = call.Input<float>(4, {row.size}).data;
+  float* out = call.Output<float>(0, {row.size}).data;
+  for (Size i = 0, left = row.size; left > 0; i += kLanes, left -= kLanes) {
+    const Floats x = Load(row.scores + i, left);
+    Store(out + i, (x >= floor) & (Load(keys + i, left) >= threshold) ? x : Splat(-kInfinity), left);
+  }
 }
 
 // softmax -> logarithm of the total weight, entropy
@@ -155,20 +216,20 @@ JPT_KERNEL(vocab_log_sum_exp) {
   double total = 0, moment = 0;
   for (Size block = 0; block < softmax.size; block += kVocabBlock) {
     Floats sum{}, products{};
-    softmax.Weigh(block, [&](Size, Floats exponents, Floats weights) {
+    softmax.Weigh(block, [&](Size, Floats logs, Floats weights) {
       sum += weights;
-      products += weights * Max(exponents, Splat(-kUnderflow));
+      products = MulAdd(weights, Max(logs, Splat(-kUnderflow)), products);
     });
     total += SumOf(sum), moment += SumOf(products);
   }
   call.Output<float>(0, {})[0] = std::log(total);
-  call.Output<float>(1, {})[0] = std::log(total) - moment / total;
+  call.Output<float>(1, {})[0] = std::log(total) - moment / total / kLog2E;
 }
 
 // softmax -> standard deviation
 JPT_KERNEL(vocab_deviation) {
   const Softmax softmax(call);
-  const Floats least = Splat(Max(softmax.floor, std::numeric_limits<float>::lowest())), top = Splat(softmax.peak);
+  const Floats least = Splat(Max(call.Input<float>(3, {})[0], -FLT_MAX)), top = Splat(softmax.peak);
   double first = 0, second = 0;
   Ints counts{};
   for (Size block = 0; block < softmax.size; block += kVocabBlock) {

@@ -53,6 +53,9 @@ struct Cut {
   double above;  // The weight of the keys that are greater.
 };
 
+// The items with keys from `low` up to but excluding `limit`, which may be kNotAKey. Uses buffers 2 and 3.
+Weighted Pack(const Weighted& items, float low, float limit);
+
 // The greatest key at which the weight of it and all greater keys reaches `goal`; the least key if none does.
 Cut FindCut(Weighted items, double goal);
 

@@ -9,8 +9,8 @@ namespace jpt {
 namespace {
 
 constexpr int kPivots = 3;      // Their sums and counts fill the registers of AVX2.
-constexpr int kPackRatio = 16;  // Packing costs about two passes, so it waits until this many to one can go.
-constexpr int kMostPasses = 4;  // Ties never leave the range; packing finds them out.
+constexpr int kPackRatio = 48;  // Packing costs about two passes, so it waits until this many to one can go.
+constexpr int kMostPasses = 5;  // Ties never leave the range; packing finds them out.
 constexpr Size kFew = 16;       // Sorted outright.
 
 struct Tally {
@@ -45,23 +45,6 @@ Tally TallyAbove(const Weighted& items, const float (&pivots)[kPivots]) {
   return tally;
 }
 
-// The keys in [low, limit), in buffers 2 and 3. They may be there already: an element only ever moves forward.
-Weighted Pack(const Weighted& items, float low, float limit) {
-  float* keys = RowBuffer(2, items.size);
-  float* weights = items.weights ? RowBuffer(3, items.size) : nullptr;
-  Weighted packed{keys, weights, 0, kInfinity, -kInfinity};
-  const auto inside = [=](Floats x) { return (x >= low) & ~(x >= limit); };
-  ForMatches(items.keys, items.size, inside, [&](Size index) {
-    const float key = items.keys[index];
-    if (weights) weights[packed.size] = items.weights[index];
-    keys[packed.size++] = key;
-    packed.low = Min(packed.low, key);
-    packed.high = Max(packed.high, key);
-    return true;
-  });
-  return packed;
-}
-
 Cut CutFew(const Weighted& items, double above, double goal) {
   std::pair<float, float> sorted[kFew];
   for (Size i = 0; i < items.size; ++i) {
@@ -79,6 +62,23 @@ Cut CutFew(const Weighted& items, double above, double goal) {
 }
 
 }  // namespace
+
+// The items may be in these buffers already, as an element only ever moves towards the front.
+Weighted Pack(const Weighted& items, float low, float limit) {
+  float* keys = RowBuffer(2, items.size);
+  float* weights = items.weights ? RowBuffer(3, items.size) : nullptr;
+  Weighted packed{keys, weights, 0, kInfinity, -kInfinity};
+  const auto inside = [=](Floats x) { return (x >= low) & ~(x >= limit); };
+  ForMatches(items.keys, items.size, inside, [&](Size index) {
+    const float key = items.keys[index];
+    if (weights) weights[packed.size] = items.weights[index];
+    keys[packed.size++] = key;
+    packed.low = Min(packed.low, key);
+    packed.high = Max(packed.high, key);
+    return true;
+  });
+  return packed;
+}
 
 Cut FindCut(Weighted items, double goal) {
   goal = std::max(goal, DBL_MIN);  // Some weight is always kept.
