@@ -23,13 +23,22 @@ def sampler_set(vocab=VOCAB, generation_config=None, **flags):
     return SamplerSet(config, vocab, generation_config or {}, pick_target(jax.devices()[:1], config))
 
 
+def never_called(candidates, step, words, mine):
+    return np.int32(-1), words
+
+
 class Harness:
-    def __init__(self, form, **flags):
+    def __init__(self, form, only=None, **flags):
+        """`only` names the samplers to keep, which shortens the compile."""
         if form == "looped":
             self.samplers = sampler_set(**flags)
         else:  # What an accelerator runs.
             self.samplers = sampler_set(kernels="reference", **flags)
             self.samplers._program = dataclasses.replace(self.samplers._program, rows=Vectorized())
+        if only:
+            program = self.samplers._program
+            kept = [each if each.spec.name in only else never_called for each in program.samplers]
+            self.samplers._program = dataclasses.replace(program, samplers=kept)
         self.sample = jax.jit(self.samplers.sample)
 
     def record(self, params, prompt_length=1, stop_ids=()):

@@ -1,0 +1,140 @@
+import json
+import re
+
+import numpy as np
+import pytest
+from huggingface_hub import hf_hub_download
+
+from jetstream_pt.errors import InvalidRequestError, SamplerError
+from jetstream_pt.params import SamplingParams
+from jetstream_pt.sampling import Grammars
+from jetstream_pt.sampling.grammars import MAX_WHITESPACE
+from jetstream_pt.text import load_tokenizer
+
+EOS_IDS = {0, 2}
+
+
+class Walker:
+    def __init__(self, tokenizer, eos_ids):
+        self.tokenizer, self.eos_ids = tokenizer, eos_ids
+        self.size = tokenizer.vocab_size + 70  # Models pad their vocabularies.
+        self.grammars = Grammars(tokenizer, self.size, eos_ids)
+
+    def start(self, **fields):
+        return self.grammars.compile(SamplingParams(**fields))
+
+    def allowed(self, constraint):
+        mask = np.full(-(-self.size // 32), 0xFFFFFFFF, np.uint32)
+        constraint.fill(mask)
+        return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
+
+    def answer(self, constraint, pick):
+        text = b""
+        while (token := int(pick(self.allowed(constraint)))) not in self.eos_ids:
+            assert token < self.tokenizer.vocab_size
+            assert not self.tokenizer.is_special(token)
+            constraint.advance(token)
+            text += self.tokenizer.token_bytes(token)
+            assert len(text) < 1000
+        return text.decode()
+
+
+@pytest.fixture(scope="module")
+def walker():
+    return Walker(load_tokenizer(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")), EOS_IDS)
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"regex": r"[0-9]{3}/[a-zď]{2,5}"}, r"[0-9]{3}/[a-zď]{2,5}"),
+        ({"regex": ""}, ""),
+        ({"choice": ["no 🔥", "", 'a"\\b|c', "<|im_end|>\n"]}, r'no 🔥||a"\\b\|c|<\|im_end\|>\n'),
+        ({"choice": [f"x{i}" for i in range(4096)]}, r"x\d{1,4}"),
+        ({"grammar": 'start: "(" start ")" | "x"'}, r"\(*x\)*"),
+        ({"grammar": '# GBNF\nroot ::= "id" digit digit?\ndigit ::= [0-9]'}, r"id\d\d?"),
+        ({"grammar": 'start: "<" body\nbody: %json {"type": "boolean"}'}, "<(true|false)"),
+    ],
+)
+def test_random_walks_stay_in_the_language(walker, fields, pattern):
+    rng = np.random.default_rng(0)
+    for _ in range(8):
+        assert re.fullmatch(pattern, walker.answer(walker.start(**fields), rng.choice))
+
+
+def test_a_sentencepiece_vocabulary_spells_forced_text_exactly():
+    walker = Walker(load_tokenizer(hf_hub_download("google-t5/t5-small", "spiece.model")), {1})
+    choices, rng = ["yes it is", " no"], np.random.default_rng(0)
+    assert {walker.answer(walker.start(choice=choices), rng.choice) for _ in range(20)} == set(choices)
+
+
+def test_whitespace_is_bounded_for_a_model_that_prefers_it(walker):
+    properties = {"name": {"enum": ["Ada"]}, "age": {"const": 36}}
+    schema = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
+    schema["x-guidance"] = {"whitespace_pattern": r"\s+"}
+
+    def blankest(tokens):
+        return max(tokens, key=lambda token: walker.tokenizer.token_bytes(token).isspace())
+
+    text = walker.answer(walker.start(json_schema=schema), blankest)
+    assert json.loads(text) == {"name": "Ada", "age": 36}
+    assert max(map(len, re.findall(r"\s+", text))) == MAX_WHITESPACE
+
+
+def test_copies_are_independent_and_a_finished_one_allows_only_eos(walker):
+    first = walker.start(choice=["a", "b"])
+    second, (a,) = first.copy(), walker.tokenizer.encode("a")
+    first.advance(a)
+    for _ in range(2):
+        assert set(walker.allowed(first)) == EOS_IDS
+        first.advance(2)
+    assert a in walker.allowed(second)
+    assert walker.allowed(walker.start(choice=["a", "b"])) == walker.allowed(second)
+    with pytest.raises(SamplerError, match="the grammar failed at token 2"):
+        second.advance(2)
+
+
+def test_a_grammar_that_outgrows_its_limits_does_not_pass_for_finished(walker):
+    wide = 'start: "go " (' + " | ".join(f"r{i}" for i in range(3000)) + ")\n"
+    wide += "".join(f'r{i}: "x{i}" "y"\n' for i in range(3000))
+    constraint = walker.start(grammar=wide.replace('"go "', "/[a-z]/ /[0-9]/ /[.,]/"))
+    with pytest.raises(SamplerError, match="max is 2000"):
+        walker.answer(constraint, min)
+
+
+def chain(length):
+    return {
+        "$ref": "#/$defs/0",
+        "$defs": {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(length)} | {str(length): {}},
+    }
+
+
+@pytest.mark.parametrize(
+    ("field", "source", "message"),
+    [
+        ("regex", "(", "unclosed group"),
+        ("regex", r"[^\s\S]", "no text satisfies it"),
+        ("regex", "a?" * 100_000, "more than 2 seconds"),
+        ("json_schema", {"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ("json_schema", {"not": {}, "x-guidance": {"lenient": True}}, "not"),
+        ("json_schema", {"$ref": "other.json"}, "does not fetch"),
+        ("json_schema", chain(7000), "nest too deeply"),
+        ("grammar", "start: missing", "missing"),
+        ("grammar", "root ::= " + "(" * 5000, "GBNF"),
+        ("grammar", '{"type": "object"}', "goes in json_schema"),
+    ],
+    ids=range(10),
+)
+def test_refusals(walker, field, source, message):
+    with pytest.raises(InvalidRequestError, match=message) as caught:
+        walker.start(**{field: source})
+    assert caught.value.field == field
+    assert "\n" not in str(caught.value)
+    assert walker.allowed(walker.start(regex="a"))
+
+
+def test_no_constraint_needs_no_set_up_and_a_constraint_needs_an_eos(walker):
+    grammars = Grammars(walker.tokenizer, walker.size, set())
+    assert grammars.compile(SamplingParams()) is None
+    with pytest.raises(InvalidRequestError, match="needs an EOS token"):
+        grammars.compile(SamplingParams(regex="a"))
