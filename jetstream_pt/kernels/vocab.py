@@ -30,7 +30,8 @@ class VocabKernels:
 
     def argmax(self, scores: Array) -> tuple[Array, Array]:
         """The lowest id with the largest score, and that score; the score is NaN if any is."""
-        return lax.argmax(scores, 0, jnp.int32), jnp.max(scores)
+        broken = jnp.any(jnp.isnan(scores))  # XLA's vectorized maximum can lose a NaN.
+        return lax.argmax(scores, 0, jnp.int32), jnp.where(broken, jnp.nan, jnp.max(scores))
 
     def kth_largest(self, scores: Array, k: Array) -> tuple[Array, Array]:
         """The score and id in place k (from 1), lower ids first among equals; (-inf, V - 1) unless 0 < k < V."""
