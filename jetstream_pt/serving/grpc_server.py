@@ -59,7 +59,8 @@ class _Servicer(jetstream_pb2_grpc.OrchestratorServicer):
 
     async def _start(self, request: pb.DecodeRequest, request_id: str) -> Generation:
         try:
-            prompt, params = wire.read_prompt(request), wire.read_params(request)
+            prompt = wire.read_prompt(request, self._orchestrator.service.max_length)
+            params = wire.read_params(request)
         except InvalidRequestError as error:
             self._orchestrator.record_refusal(request_id, error)
             raise

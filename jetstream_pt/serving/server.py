@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -59,7 +60,12 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> int:
 def _load(config: EngineConfig) -> "Service":
     from jetstream_pt.service import Service  # Importing JAX takes seconds, which a bad flag need not wait.
 
-    return Service(config)
+    # There is nothing to drain yet. And a container's first process would otherwise ignore the signal.
+    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    try:
+        return Service(config)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 async def _run_process(

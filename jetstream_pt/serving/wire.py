@@ -14,19 +14,20 @@ DEFAULT_MAX_TOKENS = 256  # proto3 cannot tell 0 from unset, and to JetStream's 
 _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 
 
-def read_prompt(request: pb.DecodeRequest) -> str | list[int]:
-    prompt = request.text_content.text or list(request.token_content.token_ids)
+def read_prompt(request: pb.DecodeRequest, context: int) -> str | list[int]:
+    ids = request.token_content.token_ids
+    if len(ids) > context:  # Checked before the copy: a request can hold millions, and this runs on the event loop.
+        raise InvalidRequestError(f"the prompt has {len(ids)} tokens, and the context holds {context}", "prompt")
+    prompt = request.text_content.text or list(ids)
     if not prompt:
-        raise InvalidRequestError("the prompt has 0 tokens and needs at least 1: set text_content or token_content")
+        message = "the prompt has 0 tokens and needs at least 1: set text_content or token_content"
+        raise InvalidRequestError(message, "prompt")
     return prompt
 
 
 def read_params(request: pb.DecodeRequest) -> SamplingParams:
     """The message's fields have the names of `SamplingParams`' own, and only those that are set are listed."""
     fields: dict[str, Any] = {field.name: value for field, value in request.sampling_params.ListFields()}
-    for name, container in (("stop", tuple), ("stop_token_ids", tuple), ("choice", tuple), ("logit_bias", dict)):
-        if name in fields:
-            fields[name] = container(fields[name])
     if "sampler_params" in fields:
         fields["sampler_params"] = _json_object(fields["sampler_params"], "sampler_params")
     return SamplingParams(

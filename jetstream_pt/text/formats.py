@@ -49,8 +49,8 @@ class JsonTokenizer(Tokenizer):
         added = model.get_added_tokens_decoder()
         self._added = {id_: token.content for id_, token in added.items()}
 
-        named = {role: model.token_to_id(name) for role, name in sidecar.token_names.items()}
-        named = {role: id_ for role, id_ in named.items() if id_ is not None}
+        found = {role: model.token_to_id(name) for role, name in sidecar.token_names.items()}
+        named = {role: id_ for role, id_ in found.items() if id_ is not None}
         probe = model.encode("a")
         leading = probe.ids[0] if probe.ids and probe.special_tokens_mask[0] else None
         word = self._encode("a")
