@@ -4,7 +4,7 @@ from jetstream_pt.kernels.backend import AXIS, Backend, Target
 from jetstream_pt.kernels.matrix import MatrixBuilder, abstract_matrix
 from jetstream_pt.kernels.operands import Activation, Matrix, MatrixSpec, Norm, Pool, Scoring, Spans, Split
 from jetstream_pt.kernels.ops import attention, embed, experts, head_norm, linear, logits, mlp, rms_norm, rotation
-from jetstream_pt.kernels.pool import abstract_pool, default_page_size
+from jetstream_pt.kernels.pool import abstract_pool, default_page_size, read_pages, write_pages
 from jetstream_pt.kernels.quantization import Quantization, dequantize, quantize
 from jetstream_pt.kernels.targets import pick_target
 
@@ -35,6 +35,8 @@ __all__ = [
     "mlp",
     "pick_target",
     "quantize",
+    "read_pages",
     "rms_norm",
     "rotation",
+    "write_pages",
 ]

@@ -1,8 +1,8 @@
 """What a back end provides, and the `Target` that pairs one with a mesh."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -27,6 +27,12 @@ class Backend(Protocol):
 
     def pool_buffers(self, shard: PoolShard) -> dict[str, Buffer]:
         """The pool's arrays on one device. Raises ConfigError for a page size that cannot be served."""
+
+    def to_plain(self, shard: PoolShard, pages: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        """Some rows of the pool's arrays in the reference layout, bit for bit."""
+
+    def from_plain(self, shard: PoolShard, plain: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        """The inverse of `to_plain`."""
 
     def matrix_buffers(self, shard: Shard) -> tuple[Buffer, Buffer | None]:
         """The values and the scales of one matrix."""
@@ -85,3 +91,9 @@ class Target:
     backend: Backend
     dtype: np.dtype
     activation_dtype: np.dtype
+
+    def on_shards(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
+        """`function` run on each device's part, given the PartitionSpecs of its arguments and results."""
+        if self.mesh.size == 1:
+            return function
+        return jax.shard_map(function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)

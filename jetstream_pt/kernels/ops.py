@@ -4,7 +4,7 @@ Weights come as whole stacks with a `layer` index. Activations are [T, features]
 padding whose results are unspecified.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -39,11 +39,11 @@ def embed(target: Target, tokens: jax.Array, table: Matrix) -> jax.Array:
         rows = target.backend.embed(jnp.clip(ids, 0, part - 1), table, target.activation_dtype)
         return jax.lax.psum(jnp.where(((ids >= 0) & (ids < part))[:, None], rows, 0), AXIS)
 
-    return _sharded(target, local, (WHOLE, partition(spec)), WHOLE)(tokens, table)[:, : spec.inputs]
+    return target.on_shards(local, (WHOLE, partition(spec)), WHOLE)(tokens, table)[:, : spec.inputs]
 
 
 def rms_norm(target: Target, x: jax.Array, norm: Norm, layer: Index, live: Index) -> jax.Array:
-    return _sharded(target, target.backend.rms_norm, WHOLE, WHOLE)(x, norm, _scalar(layer), _scalar(live))
+    return target.on_shards(target.backend.rms_norm, WHOLE, WHOLE)(x, norm, _scalar(layer), _scalar(live))
 
 
 def linear(target: Target, x: jax.Array, matrices: Sequence[Matrix], layer: Index, live: Index) -> list[jax.Array]:
@@ -58,7 +58,7 @@ def logits(target: Target, x: jax.Array, head: Matrix, live: Index, soft_cap: fl
     if soft_cap is None:
         return y
     layout = COLUMNS if head.spec.split == "out" else WHOLE
-    cap = _sharded(target, lambda y, live: target.backend.soft_cap(y, soft_cap, live), (layout, WHOLE), layout)
+    cap = target.on_shards(lambda y, live: target.backend.soft_cap(y, soft_cap, live), (layout, WHOLE), layout)
     return cap(y, _scalar(live))
 
 
@@ -81,7 +81,7 @@ def mlp(
     def local(gate: jax.Array, up: jax.Array, live: jax.Array) -> jax.Array:
         return target.backend.gate(gate, up, activation, live)
 
-    hidden = _sharded(target, local, (layout, layout, WHOLE), layout)(*halves, _scalar(live))
+    hidden = target.on_shards(local, (layout, layout, WHOLE), layout)(*halves, _scalar(live))
     return linear(target, hidden, [down], layer, live)[0]
 
 
@@ -116,18 +116,18 @@ def experts(
         return jax.lax.psum(y, AXIS) if split else y
 
     layouts = (WHOLE,) * 4 + tuple(partition(matrix.spec) for matrix in matrices)
-    return _sharded(target, local, layouts, WHOLE)(x, scores, _scalar(layer), _scalar(live), *matrices)
+    return target.on_shards(local, layouts, WHOLE)(x, scores, _scalar(layer), _scalar(live), *matrices)
 
 
 def rotation(target: Target, positions: jax.Array, inverse_frequencies: ArrayLike, scale: float = 1.0) -> jax.Array:
     """float32[T, 2F]: scale * cos, then scale * sin, of F angles a token. Compute it once for all layers."""
-    table = _sharded(target, lambda *arrays: target.backend.rotation(*arrays, scale), WHOLE, WHOLE)
+    table = target.on_shards(lambda *arrays: target.backend.rotation(*arrays, scale), WHOLE, WHOLE)
     return table(positions, jnp.asarray(inverse_frequencies, jnp.float32))
 
 
 def head_norm(target: Target, x: jax.Array, norm: Norm, layer: Index, live: Index) -> jax.Array:
     """`rms_norm` of each head of [T, heads * head_dim], which is split by head."""
-    norm_heads = _sharded(target, target.backend.rms_norm, (COLUMNS, WHOLE, WHOLE, WHOLE), COLUMNS)
+    norm_heads = target.on_shards(target.backend.rms_norm, (COLUMNS, WHOLE, WHOLE, WHOLE), COLUMNS)
     return norm_heads(x, norm, _scalar(layer), _scalar(live))
 
 
@@ -152,7 +152,7 @@ def attention(
         return target.backend.attention(q, k, v, pool, first_page, spans, scoring, rotation)
 
     pages = pool_partitions(target, pool.shard)
-    attend = _sharded(target, local, (COLUMNS, COLUMNS, COLUMNS, pages, WHOLE, WHOLE, WHOLE), (COLUMNS, pages))
+    attend = target.on_shards(local, (COLUMNS, COLUMNS, COLUMNS, pages, WHOLE, WHOLE, WHOLE), (COLUMNS, pages))
     return attend(q, k, v, pool, _scalar(layer) * pool.shard.pages, spans, rotation)
 
 
@@ -180,7 +180,7 @@ def _padded_linear(
 
     inputs = (COLUMNS if reduce else WHOLE, WHOLE, WHOLE, *(partition(matrix.spec) for matrix in matrices))
     outputs = [COLUMNS if matrix.spec.split == "out" else WHOLE for matrix in matrices]
-    return _sharded(target, local, inputs, outputs)(x, _scalar(layer), _scalar(live), *matrices)
+    return target.on_shards(local, inputs, outputs)(x, _scalar(layer), _scalar(live), *matrices)
 
 
 def _column_then_row(target: Target, gate: Matrix, up: Matrix, down: Matrix) -> bool:
@@ -197,9 +197,3 @@ def _lead(matrix: Matrix, part: int) -> jax.Array:
 
 def _scalar(index: Index) -> jax.Array:
     return jnp.asarray(index, jnp.int32).reshape(())
-
-
-def _sharded(target: Target, function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
-    if target.mesh.size == 1:
-        return function
-    return jax.shard_map(function, mesh=target.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)

@@ -1,11 +1,14 @@
-"""The shape and sharding of the KV pool."""
+"""The KV pool: its shape, its sharding, and pages in a form that any other pool can take."""
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jetstream_pt.errors import ConfigError
 from jetstream_pt.kernels.backend import AXIS, Target
 from jetstream_pt.kernels.operands import Pool, PoolShard
+
+_PLAIN = PartitionSpec(None, None, None, AXIS)
 
 
 def default_page_size(target: Target, max_length: int, slots: int) -> int:
@@ -36,3 +39,34 @@ def pool_partitions(target: Target, shard: PoolShard) -> Pool:
     buffers = target.backend.pool_buffers(shard)
     specs: dict = {name: PartitionSpec(*[None] * buffer.head_axis, AXIS) for name, buffer in buffers.items()}
     return Pool(specs, shard)
+
+
+def read_pages(target: Target, pool: Pool, pages: jax.Array) -> dict[str, jax.Array]:
+    """N pages of every layer, exactly as stored and split by head.
+
+    "k" and "v" are [layers, N, page_size, kv_heads, head_dim]. An int8 pool adds "k_scales" and "v_scales", float32
+    and without the last axis.
+    """
+
+    def local(pool: Pool, pages: jax.Array) -> dict[str, jax.Array]:
+        rows = _rows(pool.shard, pages)
+        plain = target.backend.to_plain(pool.shard, {name: array[rows] for name, array in pool.arrays.items()})
+        return {name: x.reshape(pool.shard.layers, len(pages), *x.shape[1:]) for name, x in plain.items()}
+
+    return target.on_shards(local, (pool_partitions(target, pool.shard), PartitionSpec()), _PLAIN)(pool, pages)
+
+
+def write_pages(target: Target, pool: Pool, pages: jax.Array, plain: dict[str, jax.Array]) -> Pool:
+    """Stores what `read_pages` gave. Only page 0 may be named twice."""
+
+    def local(pool: Pool, pages: jax.Array, plain: dict[str, jax.Array]) -> Pool:
+        rows = _rows(pool.shard, pages)
+        stored = target.backend.from_plain(pool.shard, {name: x.reshape(-1, *x.shape[2:]) for name, x in plain.items()})
+        return Pool({name: array.at[rows].set(stored[name]) for name, array in pool.arrays.items()}, pool.shard)
+
+    layout = pool_partitions(target, pool.shard)
+    return target.on_shards(local, (layout, PartitionSpec(), _PLAIN), layout)(pool, pages, plain)
+
+
+def _rows(shard: PoolShard, pages: jax.Array) -> jax.Array:
+    return (jnp.arange(shard.layers)[:, None] * shard.pages + pages).reshape(-1)

@@ -43,6 +43,12 @@ class ReferenceBackend:
         scales = Buffer(tokens, np.float32, head_axis=2)
         return {"k": data, "v": data} | ({"k_scales": scales, "v_scales": scales} if shard.quantized else {})
 
+    def to_plain(self, shard: PoolShard, pages: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        return pages
+
+    def from_plain(self, shard: PoolShard, plain: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        return plain
+
     def matrix_buffers(self, shard: Shard) -> tuple[Buffer, Buffer | None]:
         quantization = shard.quantization
         if quantization is None:

@@ -11,6 +11,7 @@ from tests.kernels.harness import (
     best_native,
     every_backend,
     every_native,
+    jit,
     make_pool,
     make_spans,
     make_target,
@@ -168,3 +169,24 @@ def test_bad_pools_are_refused(backend):
         kernels.abstract_pool(make_target(backend, devices=2), 1, 3, 8, 16, 4, False)
     with pytest.raises(ConfigError, match="exceed the limit"):
         kernels.abstract_pool(make_target(backend), 128, 1, 8, 16, 2**20, False)
+
+
+@best_native
+@pytest.mark.parametrize(("dtype", "quantized", "devices"), [(BF16, False, 1), (np.float32, True, 2)])
+def test_pages_move_between_back_ends_exactly(backend, dtype, quantized, devices):
+    case = Case(2, 1, 22, 0, dtype, quantized, devices=devices)
+    ours, theirs = Run(backend, case), Run("reference", case)
+    spans, pages = make_spans([(0, 0, 64)], np.int32([[3, 1]]), 32, 64), np.int32([3, 1])
+    plains = []
+    for run in (ours, theirs):
+        _, pool = run.step(make_pool(run.target, 2, 2, 22, 32, 4, quantized), spans, *(x[:64] for x in run.qkv[0]))
+        plains.append(jit(kernels.read_pages, run.target)(pool, pages))
+    assert plains[0]["k"].shape == (2, 2, 32, 2, 22)
+    assert np.any(plains[0]["k"][1])
+    for name, expected in plains[1].items():
+        assert plains[0][name].dtype == expected.dtype
+        np.testing.assert_allclose(np.float32(plains[0][name]), np.float32(expected), rtol=2e-7)
+    pool = jit(kernels.write_pages, ours.target)(
+        make_pool(ours.target, 2, 2, 22, 32, 5, quantized), pages + 1, plains[1]
+    )
+    jax.tree.map(np.testing.assert_array_equal, jit(kernels.read_pages, ours.target)(pool, pages + 1), plains[1])

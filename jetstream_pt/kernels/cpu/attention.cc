@@ -19,6 +19,8 @@ constexpr Size kSegment = 256;
 constexpr Size kBundleRows = 24;
 constexpr int kSums = kRegisters * 3 / 4;  // Registers given to sums.
 constexpr int kMaxRows = 6;
+constexpr Size kLookahead = 2;  // Tiles. Pages lie anywhere, so the processor cannot guess the next one.
+constexpr double kLog2E = 1.4426950408889634;  // Scores are kept in base 2.
 constexpr int kTileVectors = kTile / kLanes;
 
 // Queries of one span that read one KV head. Row i is token i / group, and that head's query i % group.
@@ -35,8 +37,8 @@ class Attention {
         depth_(RoundUp(head_dim_, kTile)),
         pages_(call.Integer(1, "the number of pages", 1, INT32_MAX)),
         window_(call.Integer(2, "the window", 1, INT32_MAX)),
-        scale_(call.Number(3)),
-        cap_(call.Number(4)),
+        scale_(call.Number(3) * kLog2E),
+        cap_(call.Number(4) * kLog2E),
         pool_(call.Output<T>(1, {kAny, kAny, kAny, 2, kTile * depth_})),
         kv_heads_(InRange("the number of KV heads", pool_.shape[1], 1, INT32_MAX)),
         page_tiles_(InRange("the tiles in a page", pool_.shape[2], 1, INT32_MAX)),
@@ -180,12 +182,11 @@ class Attention {
     const Size last = (end - 1) / kTile;
     for (Size tile = begin / kTile; tile <= last; tile += N) {
       const T *keys[N], *ahead[N];
-      for (int n = 0; n < N; ++n) keys[n] = Keys(tiles[std::min(tile + n, last)]), ahead[n] = Keys(tiles[tile + n + 2]);
-      Floats sums[R][V] = {};
+      for (int n = 0; n < N; ++n) keys[n] = Keys(tiles[std::min(tile + n, last)]), ahead[n] = Keys(tiles[tile + n + kLookahead]);
+      Floats sums[R][V];
+      JPT_UNROLL for (int i = 0; i < R * V; ++i) sums[i / V][i % V] = Floats{};
       Accumulate(sums, queries, depth_, 0, head_dim_, [&](Size i, int v) {
-        if (v % kTileVectors == 0) {
-          Prefetch(ahead[v / kTileVectors] + i * kTile, 0);
-        }
+        if (v % kTileVectors == 0) Prefetch(ahead[v / kTileVectors] + i * kTile, 0);
         return Load(keys[v / kTileVectors] + i * kTile + v % kTileVectors * kLanes);
       });
       JPT_UNROLL for (int v = 0; v < V; ++v) {
@@ -199,22 +200,23 @@ class Attention {
 
   // Turns one query's scores for [begin, end) into weights: zero outside [first, last], the keys that it may see.
   void Soften(float* scores, const Size* tiles, Size begin, Size end, Size first, Size last, float* part) const {
-    const int32_t low = std::clamp<Size>(first, 0, kSegment), high = std::clamp<Size>(last, -1, kSegment);
-    const auto visible = [&](Size i) { return (Iota() + int32_t(i) >= low) & (Iota() + int32_t(i) <= high); };
-    begin -= begin % kLanes;
+    begin -= begin % kTile, end = RoundUp(end, kTile);
+    for (Size i = begin; cap_ && i < end; i += kLanes) Store(scores + i, SoftCap(Load(scores + i), cap_));
+    std::fill(scores + begin, scores + std::clamp(first, begin, end), -kInfinity);
+    std::fill(scores + std::clamp(last + 1, begin, end), scores + end, -kInfinity);
     Floats tops = Splat(std::numeric_limits<float>::lowest()), totals{};
-    for (Size i = begin; i < end; i += kLanes) {
-      Floats score = cap_ ? SoftCap(Load(scores + i), cap_) : Load(scores + i);
-      if (i < low || i + kLanes > high + 1) score = visible(i) ? score : Splat(-kInfinity);
-      Store(scores + i, score);
-      tops = Max(tops, score);
+    for (Size i = begin; i < end; i += kTile) {
+      Floats highest = Load(scores + i);
+      JPT_UNROLL for (int j = kLanes; j < kTile; j += kLanes) highest = Max(highest, Load(scores + i + j));
+      tops = Max(tops, highest);
     }
     const float top = MaxOf(tops);
-    for (Size i = begin; i < end; i += kLanes) {
-      Floats weight = Exp(Load(scores + i) - top);
-      totals += weight;
-      if (kQuantized) weight = visible(i) ? weight * Load(scales_ + (2 * tiles[i / kTile] + 1) * kTile + i % kTile) : Floats{};
-      Store(scores + i, weight);
+    for (Size i = begin; i < end; i += kTile) {
+      JPT_UNROLL for (int j = 0; j < kTile; j += kLanes) {
+        const Floats weight = Exp2(Load(scores + i + j) - top);
+        totals += weight;
+        Store(scores + i + j, kQuantized ? weight * Load(scales_ + (2 * tiles[i / kTile] + 1) * kTile + j) : weight);
+      }
     }
     part[depth_] = top, part[depth_ + 1] = SumOf(totals);
   }
@@ -224,11 +226,12 @@ class Attention {
   __attribute__((noinline)) void Mix(const float* weights, const Size* tiles, Size begin, Size end, Size from, float* parts) const {
     const Size depth = depth_;
     for (; from + V * kLanes <= depth; from += V * kLanes) {
-      Floats sums[R][V] = {};
+      Floats sums[R][V];
+      JPT_UNROLL for (int i = 0; i < R * V; ++i) sums[i / V][i % V] = Floats{};
       for (Size tile = begin / kTile, at = tile * kTile; at < end; ++tile, at += kTile) {
-        const T *values = Values(tiles[tile]) + from, *ahead = Values(tiles[tile + 2]) + from;
+        const T *values = Values(tiles[tile]) + from, *ahead = Values(tiles[tile + kLookahead]) + from * kTile;
         Accumulate(sums, weights + at, kSegment, std::max<Size>(begin - at, 0), std::min(end - at, kTile), [&](Size i, int v) {
-          if (v * kLanes * sizeof(T) % 64 == 0) Prefetch(ahead + i * depth + v * kLanes, 0);
+          if (v * kLanes * sizeof(T) % 64 == 0) Prefetch(ahead + (i * V + v) * kLanes, 0);
           return Load(values + i * depth + v * kLanes);
         });
       }
@@ -245,8 +248,8 @@ class Attention {
   void Segment(const Bundle& b, const float* queries, Size segment, float* parts) const {
     const Size base = segment * kSegment, oldest = Oldest(Position(b, 0)), newest = Position(b, b.rows - 1);
     // With a few past the end, for prefetching. Those outside the context repeat its edge.
-    Size tiles[kSegment / kTile + 4];
-    for (Size i = 0; i < kSegment / kTile + 4; ++i) {
+    Size tiles[kSegment / kTile + kLookahead + 1];
+    for (Size i = 0; i < kSegment / kTile + kLookahead + 1; ++i) {
       const uint32_t tile = std::clamp(base + i * kTile, oldest, newest) / kTile, per_page = page_tiles_;
       tiles[i] = TileIndex(table_.Row(b.span)[tile / per_page], b.kv_head, tile % per_page);
     }
@@ -282,7 +285,7 @@ class Attention {
         continue;
       }
       const float top = std::max(states[depth_], parts[depth_]);
-      const Floats keep = Exp(Splat(states[depth_] - top)), add = Exp(Splat(parts[depth_] - top));
+      const Floats keep = Exp2(Splat(states[depth_] - top)), add = Exp2(Splat(parts[depth_] - top));
       for (Size i = 0; i < depth_; i += kLanes) Store(states + i, MulAdd(Load(parts + i), add, Load(states + i) * keep));
       states[depth_] = top, states[depth_ + 1] = parts[depth_ + 1] * add[0] + states[depth_ + 1] * keep[0];
     }

@@ -46,6 +46,26 @@ class CpuBackend:
         buffers = {"kv": Buffer((*tiles, _TILE * (shard.head_dim + -shard.head_dim % _TILE)), dtype, head_axis=1)}
         return buffers | ({"scales": Buffer((*tiles, _TILE), np.float32, head_axis=1)} if shard.quantized else {})
 
+    def to_plain(self, shard: PoolShard, pages: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        kv = pages["kv"]
+        tiles, tokens = kv.shape[:3], (len(kv), shard.kv_heads, shard.page_size)
+        k, v = kv[..., 0, :].reshape(*tiles, -1, _TILE).swapaxes(-1, -2), kv[..., 1, :]
+        plain = {name: x.reshape(*tokens, -1)[..., : shard.head_dim].swapaxes(1, 2) for name, x in (("k", k), ("v", v))}
+        if not shard.quantized:
+            return {name: x.view(shard.dtype) for name, x in plain.items()}
+        k_scales, v_scales = (pages["scales"][..., which, :].reshape(tokens).swapaxes(1, 2) for which in (0, 1))
+        return plain | {"k_scales": k_scales, "v_scales": v_scales}
+
+    def from_plain(self, shard: PoolShard, plain: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        tiles = (len(plain["k"]), shard.kv_heads, shard.page_size // _TILE)
+        dtype, padding = self.pool_buffers(shard)["kv"].dtype, [(0, 0)] * 3 + [(0, -shard.head_dim % _TILE)]
+        k, v = (jnp.pad(plain[name].view(dtype).swapaxes(1, 2), padding).reshape(*tiles, _TILE, -1) for name in "kv")
+        pages = {"kv": jnp.stack([x.reshape(*tiles, -1) for x in (k.swapaxes(-1, -2), v)], axis=3)}
+        if shard.quantized:
+            scales = [plain[name].swapaxes(1, 2).reshape(*tiles, _TILE) for name in ("k_scales", "v_scales")]
+            pages["scales"] = jnp.stack(scales, axis=3)
+        return pages
+
     def matrix_buffers(self, shard: Shard) -> tuple[Buffer, Buffer | None]:
         panels, quantization = -(-shard.outputs // self._panel), shard.quantization
         values = Buffer((panels, -(-shard.inputs // _CHUNK) * _bits(shard), self._panel), np.uint32)

@@ -1,191 +1,18 @@
-// One register tile for every weight format. An output is always summed input by input within a group, then group
-// by group, so its bits do not depend on the rows beside it or on the thread that computes it.
+// Cuts a product into tiles, and shares them among the threads.
 #include "matmul.h"
 
-#include <numeric>
-
 #include "threads.h"
+#include "tile.h"
 
 namespace jpt {
 namespace {
 
-// With two vectors a row, this leaves just the registers for the weights, one activation and one product.
-constexpr int kTileRows = kRegisters == 16 ? 6 : kPanelVectors == 2 ? 8 : 5;
-// The longest run of inputs with one activation scale. 256 would still fit int32; this keeps outliers local.
-constexpr Size kMaxGroup = 128;
 // Activations that are multiplied by one panel after another should stay in the L2 cache.
 constexpr Size kBlockBytes = 192 << 10;
-constexpr Size kPrefetchBytes = 1024;
+// Fewer weights than this are not worth handing to another thread.
+constexpr Size kMinTaskWeights = 16 << 10;
 // With few rows the weights' arrival sets the pace, and a core reads four streams a quarter faster than one.
 constexpr int kMaxStreams = 4;
-
-using Shorts = Vector<uint16_t, 2 * kLanes>;
-
-// A scheme turns a word of weights into kSteps operands (Expand), each multiplied by one word of activations (Dot).
-// Its integer operands exceed the true weights by kOffset.
-struct Float32 {
-  using Activation = float;
-  using Sum = Floats;
-  static constexpr int kSteps = 1, kOffset = 0;
-  static JPT_INLINE Words Expand(Words w, int) { return w; }
-  static JPT_INLINE Sum Dot(Sum sum, Words w, Words x) { return MulAdd(Floats(w), Floats(x), sum); }
-};
-
-struct Half : Float32 {
-  static constexpr int kSteps = 2;
-  static JPT_INLINE Words Expand(Words w, int step) { return step ? w & 0xFFFF0000 : w << 16; }
-};
-
-// 16-bit activations are finer than bfloat16, and multiply at twice the rate of float32.
-struct Int8By16 {
-  using Activation = int16_t;
-  using Sum = Ints;
-  static constexpr int kSteps = 2, kOffset = 128;
-  static JPT_INLINE Words Expand(Words w, int step) { return Words(step ? Shorts(w) >> 8 : Shorts(w) & 255); }
-  static JPT_INLINE Sum Dot(Sum sum, Words w, Words x) { return DotPairs(sum, w, x); }
-};
-
-struct Int4By16 : Int8By16 {
-  static constexpr int kSteps = 4, kOffset = 8;
-  static JPT_INLINE Words Expand(Words w, int step) {
-    return Words(Shorts(w) >> (step % 2 * 8 + step / 2 * 4) & 15);
-  }
-};
-
-struct Int8By8 {
-  using Activation = int8_t;
-  using Sum = Ints;
-  static constexpr int kSteps = 1, kOffset = kQuads == Quads::kUnsigned ? 128 : 0;
-  static JPT_INLINE Words Expand(Words w, int) { return kOffset ? w : w ^ 0x80808080; }
-  static JPT_INLINE Sum Dot(Sum sum, Words w, Words x) { return DotQuads(sum, w, x); }
-};
-
-struct Int4By8 : Int8By8 {
-  static constexpr int kSteps = 2, kOffset = 8;
-  static JPT_INLINE Words Expand(Words w, int step) { return w >> (4 * step) & 0x0F0F0F0F; }
-};
-
-template <class Scheme>
-constexpr bool kQuantized = std::is_same_v<typename Scheme::Sum, Ints>;
-
-// What turns a row's integer sum over a group into a real one: (sum + correction) * scale.
-struct Group {
-  float scale;
-  int32_t correction;
-};
-
-// How the inputs of a product are cut up.
-struct Cuts {
-  Cuts(const Weights& w)
-      : chunks(CeilDiv(w.inputs, kChunk)),
-        chunks_per_group(w.format.int8_activations ? 1 : std::gcd(w.format.block, kMaxGroup) / kChunk),
-        groups(CeilDiv(chunks, chunks_per_group)),
-        groups_per_block(w.format.block ? w.format.block / kChunk / chunks_per_group : groups) {}
-  Size chunks, chunks_per_group, groups, groups_per_block;
-};
-
-// Writes one row of a tile of `rows` rows. A tile is [chunks][rows][kChunk], with Groups of [groups][rows].
-template <class Scheme, class T = typename Scheme::Activation>
-void PrepareRow(const float* x, const Weights& w, const Cuts& cuts, Size rows, T* out, Group* groups) {
-  const float top = w.format.int8_activations ? 127 : 32767;
-  const Size inputs = w.inputs, group_size = cuts.chunks_per_group * kChunk;
-  for (Size start = 0; start < inputs; start += group_size, groups += rows) {
-    const Size end = std::min(inputs, start + group_size);
-    const float largest = kQuantized<Scheme> ? Magnitude(x + start, end - start) : 0;
-    const float inverse = largest > 1e-30f ? top / largest : 0;
-    Words total{};
-    for (Size chunk = start; chunk < end; chunk += kChunk, out += rows * kChunk) {
-      JPT_UNROLL for (int i = 0; i < kChunk; i += kLanes) {
-        const Floats values = chunk + i < end ? Load(x + chunk + i, end - chunk - i) : Floats{};
-        if constexpr (kQuantized<Scheme>) {
-          const Ints steps = Round(values * inverse);
-          total += Words(steps);
-          const auto shorts = __builtin_convertvector(steps, Vector<int16_t>);
-          if constexpr (sizeof(T) == 2) {
-            // Expand yields a word's inputs 0 and 2, then 1 and 3, so swap the middle two of every four.
-            const auto fours = Vector<uint64_t, kLanes / 4>(shorts);
-            const auto difference = (fours ^ fours >> 16) & 0xFFFF0000;
-            Store(out + i, fours ^ difference ^ difference << 16);
-          } else {
-            Store(out + i, __builtin_convertvector(shorts, Vector<int8_t>));
-          }
-        } else {
-          Store(out + i, values);
-        }
-      }
-    }
-    *groups = {largest / top, Scheme::kOffset ? int32_t(SumOf(total) * -Scheme::kOffset) : 0};
-  }
-}
-
-// R rows times P panels, `stride` panels apart.
-template <class Scheme, int R, int P>
-__attribute__((noinline)) void Tile(const typename Scheme::Activation* x, const Group* groups, const Cuts& cuts,
-                                    const Weights& w, Size matrix, Size panel, Size stride, float* out) {
-  using Sum = typename Scheme::Sum;
-  constexpr int V = kPanelVectors, kPerWord = 4 / sizeof(*x), kWords = kChunk / kPerWord / Scheme::kSteps;
-  constexpr bool kNarrow = sizeof(*x) == 1 && kQuads == Quads::kNarrow;
-  const Size index = matrix * w.panels + panel, values_stride = stride * w.words * kPanel;
-  const uint32_t* values = w.values + index * w.words * kPanel;
-  Size next_scale = index * w.blocks * kPanel, groups_left = 0;
-  Floats totals[R][P * V], scales[P * V];
-  JPT_UNROLL for (int i = 0; i < R * P * V; ++i) totals[i % R][i / R] = scales[i / R] = Floats{};
-  // Where both do not fit, the totals must give way to the sums. Letting their address escape keeps them in memory.
-  if (R * P * V * 2 + 4 > kRegisters) asm volatile("" : : "r"(totals), "r"(scales) : "memory");
-
-  for (Size chunks_left = cuts.chunks; chunks_left > 0; groups += R) {
-    Sum sums[R][P * V];
-    JPT_UNROLL for (int i = 0; i < R * P * V; ++i) sums[i % R][i / R] = Sum{};
-    Size chunks = sizeof(*x) == 1 ? 1 : std::min(chunks_left, cuts.chunks_per_group);
-    chunks_left -= chunks;
-    do {
-      JPT_UNROLL for (int word = 0; word < kWords; ++word, values += kPanel) {
-        JPT_UNROLL for (int p = 0; p < P; ++p) {
-          JPT_UNROLL for (Size line = 0; line < kPanel * 4; line += 64) Prefetch(values + p * values_stride, kPrefetchBytes + line);
-          JPT_UNROLL for (int step = 0; step < Scheme::kSteps; ++step) {
-            if (R * P * V + 2 * V + 2 > kRegisters) asm volatile("" : "+r"(values));  // Reload: there is no room to keep them.
-            Words operands[V];
-            JPT_UNROLL for (int v = 0; v < V; ++v) operands[v] = Scheme::Expand(LoadAs<Words>(values + p * values_stride + v * kLanes), step);
-            JPT_UNROLL for (int r = 0; r < R; ++r) {
-              const Words inputs = Words{} + LoadAs<uint32_t>(x + r * kChunk + (word * Scheme::kSteps + step) * kPerWord);
-              JPT_UNROLL for (int v = 0; v < V; ++v) {
-                sums[r][p * V + v] = Scheme::Dot(sums[r][p * V + v], operands[v], inputs);
-                Pin(sums[r][p * V + v]);
-              }
-            }
-          }
-        }
-      }
-      x += R * kChunk;
-    } while (--chunks);
-
-    if (kQuantized<Scheme> && groups_left-- == 0) {
-      JPT_UNROLL for (int v = 0; v < P * V; ++v) {
-        const Size at = next_scale + v / V * stride * w.blocks * kPanel + v % V * kLanes;
-        scales[v] = w.scales ? Load(w.scales + at) : Load(w.short_scales + at);
-      }
-      next_scale += kPanel, groups_left = cuts.groups_per_block - 1;
-    }
-    JPT_UNROLL for (int r = 0; r < R; ++r) {
-      JPT_UNROLL for (int v = 0; v < P * V; ++v) {
-        if constexpr (kQuantized<Scheme>) {
-          Ints sum = kNarrow ? DotPairs(Ints{}, Words(sums[r][v]), Words{} + 0x00010001) : sums[r][v];
-          if (Scheme::kOffset) sum += groups[r].correction;
-          totals[r][v] = MulAdd(ToFloats(sum), scales[v] * groups[r].scale, totals[r][v]);
-        } else {
-          totals[r][v] += sums[r][v];
-        }
-      }
-    }
-  }
-
-  JPT_UNROLL for (int v = 0; v < P * V; ++v) {
-    const Size column = (panel + v / V * stride) * kPanel + v % V * kLanes, count = w.outputs - column;
-    if (count <= 0) break;
-    const Floats bias = w.bias ? Load(w.bias + matrix * w.outputs + column, count) : Floats{};
-    JPT_UNROLL for (int r = 0; r < R; ++r) Store(out + r * w.outputs + column, totals[r][v] + bias, count);
-  }
-}
 
 // Cuts `rows` into as few parts of at most `most` as possible, all nearly equal.
 void CutEvenly(Rows rows, Size most, std::vector<Rows>& parts) {
@@ -196,65 +23,91 @@ void CutEvenly(Rows rows, Size most, std::vector<Rows>& parts) {
   }
 }
 
+// The rows of a product, cut into tiles and in the form that the scheme multiplies.
 template <class Scheme>
-void MultiplyAs(const float* x, const Size* sources, const std::vector<Rows>& runs, const Product* products,
-                Size num_products) {
-  using T = typename Scheme::Activation;
-  const Weights& first = *products[0].weights;
-  const Cuts cuts(first);
-  const Size width = cuts.chunks * kChunk, rows = runs.back().first + runs.back().count;
-
-  // A block is a range of tiles. Below 8 tiles, fetching the weights again costs more than missing the cache.
-  std::vector<Rows> tiles, blocks;
-  for (const Rows& run : runs) {
-    const Size before = tiles.size();
-    CutEvenly(run, kTileRows, tiles);
-    const Size most = std::max<Size>(8, kBlockBytes / (kTileRows * width * sizeof(T)));
-    CutEvenly({before, Size(tiles.size()) - before, run.matrix}, most, blocks);
-  }
-
-  const Scratch<T> prepared(rows * width);
-  const Scratch<Group> groups(rows * cuts.groups);
-  ParallelFor(tiles.size(), 1, [&](Size begin, Size end) {
-    for (const Rows* tile = &tiles[begin]; tile != tiles.data() + end; ++tile) {
-      for (Size r = 0, row = tile->first; r < tile->count; ++r, ++row) {
-        PrepareRow<Scheme>(x + (sources ? sources[row] : row) * first.inputs, first, cuts, tile->count,
-                           prepared + tile->first * width + r * kChunk, groups + tile->first * cuts.groups + r);
-      }
+class Multiplier {
+ public:
+  Multiplier(const float* x, const Size* sources, const std::vector<Rows>& runs, const Weights& like)
+      : cuts_(like),
+        width_(cuts_.chunks * kChunk),
+        rows_(runs.back().first + runs.back().count),
+        prepared_(rows_ * width_),
+        groups_(rows_ * cuts_.groups) {
+    // Below 8 tiles a block, fetching the weights again costs more than missing the cache.
+    const Size most = std::max<Size>(8, kBlockBytes / (kTileRows * width_ * sizeof(T)));
+    for (const Rows& run : runs) {
+      const Size before = tiles_.size();
+      CutEvenly(run, kTileRows, tiles_);
+      CutEvenly({before, Size(tiles_.size()) - before, run.matrix}, most, blocks_);
     }
-  });
-
-  Size panels = 0;
-  for (Size i = 0; i < num_products; ++i) panels += products[i].weights->panels;
-  const Size grain = (16 << 10) / (rows * width * kPanel);  // Less is not worth another thread's time.
-  ParallelFor(blocks.size() * panels, grain, [&](Size begin, Size end) {
-    for (Size task = begin, count; task < end; task += count) {
-      const Rows& block = blocks[task / panels];
-      const Product* product = products;
-      Size panel = task % panels;
-      while (panel >= product->weights->panels) panel -= product++->weights->panels;
-      const Weights& w = *product->weights;
-      count = std::min(end - task, w.panels - panel);
-      const auto run = [&](auto r, auto p, Size row, Size at, Size stride) {
-        Tile<Scheme, r, p>(prepared + row * width, groups + row * cuts.groups, cuts, w, block.matrix, at, stride, product->out + row * w.outputs);
-      };
-      Size done = 0;
-      // A lone tile with registers to spare takes several panels at once.
-      if (block.count == 1) {
-        WithConstant<kTileRows>(tiles[block.first].count, [&](auto r) {
-          constexpr int P = std::min(kMaxStreams, kTileRows / r);
-          const Size stride = count / P;
-          for (Size i = 0; i < stride; ++i) run(r, std::integral_constant<int, P>{}, tiles[block.first].first, panel + i, stride);
-          done = stride * P;
-        });
-      }
-      for (; done < count; ++done) {
-        for (Size i = block.first; i < block.first + block.count; ++i) {
-          WithConstant<kTileRows>(tiles[i].count, [&](auto r) { run(r, std::integral_constant<int, 1>{}, tiles[i].first, panel + done, 0); });
+    ParallelFor(tiles_.size(), 1, [&](Size begin, Size end) {
+      for (const Rows* tile = &tiles_[begin]; tile != tiles_.data() + end; ++tile) {
+        for (Size r = 0, row = tile->first; r < tile->count; ++r, ++row) {
+          PrepareRow<Scheme>(x + (sources ? sources[row] : row) * like.inputs, like, cuts_, tile->count,
+                             prepared_ + tile->first * width_ + r * kChunk, groups_ + tile->first * cuts_.groups + r);
         }
       }
+    });
+  }
+
+  void Run(const Product* products, Size num_products) const {
+    Size panels = 0;
+    for (Size i = 0; i < num_products; ++i) panels += products[i].weights->panels;
+    const Size tasks = blocks_.size() * panels;
+    // Claims should fill a lone tile's streams, as long as every thread gets some.
+    const Size streams = std::min<Size>({kMaxStreams, kTileRows * Size(blocks_.size()) / std::max<Size>(rows_, 1), tasks / ThreadCount()});
+    ParallelFor(tasks, std::max(streams, kMinTaskWeights / (width_ * kPanel)), [&](Size begin, Size end) {
+      while (begin < end) {
+        const Product* product = products;
+        Size panel = begin % panels;
+        while (panel >= product->weights->panels) panel -= product++->weights->panels;
+        const Size count = std::min(end - begin, product->weights->panels - panel);
+        RunPanels(blocks_[begin / panels], *product, panel, count);
+        begin += count;
+      }
+    });
+  }
+
+ private:
+  using T = typename Scheme::Activation;
+
+  void RunPanels(const Rows& block, const Product& product, Size panel, Size count) const {
+    const Weights& w = *product.weights;
+    const Rows* tiles = &tiles_[block.first];
+    const Size end = panel + count;
+    const auto run = [&](auto r, auto p, Size row, Size stride, Lookahead ahead) {
+      Tile<Scheme, r, p>(prepared_ + row * width_, groups_ + row * cuts_.groups, cuts_, w, block.matrix, panel, stride, ahead, product.out + row * w.outputs);
+    };
+    if (block.count == 1) {
+      // A lone tile with registers to spare takes several panels at once.
+      WithConstant<kTileRows>(tiles->count, [&](auto r) {
+        constexpr std::integral_constant<int, std::min(kMaxStreams, kTileRows / r)> p;
+        const Size stride = count / p;
+        for (Size i = 0; i < stride; ++i, ++panel) run(r, p, tiles->first, stride, {kPrefetchBytes, 4 * kPanel});
+        panel += stride * (p - 1);
+      });
     }
-  });
+    // Several tiles each fetch their share of the next panel, so that memory never stands idle.
+    const Size step = CeilDiv(4 * kPanel, block.count), start = block.count > 1 ? 4 * kPanel * w.words : kPrefetchBytes;
+    for (; panel < end; ++panel) {
+      for (Size i = 0; i < block.count; ++i) {
+        WithConstant<kTileRows>(tiles[i].count, [&](auto r) {
+          run(r, std::integral_constant<int, 1>{}, tiles[i].first, 0, {start + i * step * w.words, step});
+        });
+      }
+    }
+  }
+
+  const Cuts cuts_;
+  const Size width_, rows_;
+  const Scratch<T> prepared_;
+  const Scratch<Group> groups_;
+  std::vector<Rows> tiles_, blocks_;  // A block is a range of tiles.
+};
+
+template <class Scheme>
+void MultiplyAs(const float* x, const Size* sources, const std::vector<Rows>& runs, const Product* products, Size count) {
+  Multiplier<Scheme>(x, sources, runs, *products->weights).Run(products, count);
 }
 
 auto Choose(const Format& format) {

@@ -88,9 +88,7 @@ JPT_INLINE Floats Load(const BFloat16* from) {
 #if JPT_AVX512
   return Floats(Words(_mm512_cvtepu16_epi32(LoadAs<__m256i>(from))) << 16);
 #elif defined(__AVX2__)
-  // One shuffle, where widening and shifting would be two operations.
-  const Words order = {0x01008080, 0x03028080, 0x05048080, 0x07068080, 0x09088080, 0x0B0A8080, 0x0D0C8080, 0x0F0E8080};
-  return Floats(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(LoadAs<__m128i>(from)), __m256i(order)));
+  return Floats(Words(_mm256_cvtepu16_epi32(LoadAs<__m128i>(from))) << 16);
 #elif defined(__aarch64__)
   return Floats(vshll_n_u16(LoadAs<uint16x4_t>(from), 16));
 #else
@@ -179,6 +177,16 @@ JPT_INLINE Floats Exp(Floats x) {
     series = MulAdd(series, r, Splat(term));
   }
   return x < -87.0f ? Floats{} : series * Floats((Words(power) + 127) << 23);
+}
+
+// 2^x for x <= 0, within 3e-7 and in two thirds of Exp's time. Exactly 1 at 0, and 0 below -126.5; keeps NaN.
+JPT_INLINE Floats Exp2(Floats x) {
+  constexpr float kRounder = 12582912.0f + 127;  // As in Round, plus the exponent's bias.
+  x = Max(Splat(-127), x);
+  const Floats shifted = x + kRounder, r = x - (shifted - kRounder);
+  Floats series = Splat(0.00132647461f);  // A minimax fit on [-0.5, 0.5].
+  JPT_UNROLL for (float term : {0.0096715204f, 0.0555073377f, 0.24022242f, 0.693146978f, 1.0f}) series = MulAdd(series, r, Splat(term));
+  return series * Floats(Words(shifted) << 23);
 }
 
 // cap * tanh(x / cap)
