@@ -61,9 +61,11 @@ class Plan:
 
 def make_plan(config: EngineConfig, slice_: Slice, length: int | None = None, prompt_length: int | None = None) -> Plan:
     """Plans for sequences of `length` tokens, of which `prompt_length` are the prompt."""
-    for flag in ("draft_model_id", "is_disaggregated"):
-        if getattr(config, flag, None):
-            raise ConfigError(f"jpt plan covers one model with one pool on each replica: drop --{flag}")
+    for flag in ("draft_model_id", "is_disaggregated", "prefill_workers", "decode_workers"):
+        if getattr(config, flag):
+            raise ConfigError(f"jpt plan covers like replicas of one model on one slice: drop --{flag}")
+    if config.num_hosts not in (0, slice_.hosts):
+        raise ConfigError(f"--num_hosts={config.num_hosts}, but a {slice_.name} has {slice_.hosts}")
     source = weights.open_model(config, config_only=True)
     longest = config.max_cache_length or source.config.max_positions
     length = length or config.max_cache_length or min(DEFAULT_LENGTH, longest)

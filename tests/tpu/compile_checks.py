@@ -164,7 +164,10 @@ def test_every_bucket(fitted, name):
 
 @pytest.mark.parametrize("name", EXTENDED)
 def test_extended(fitted, name):
-    target = fitted(*EXTENDED[name])
+    topology, flags = EXTENDED[name]
+    target = fitted(
+        topology, flags | {"batch_size": 32, "max_cache_length": 2048}
+    )  # A third of 256 slots' compile time.
     for program in decode_programs(target)[:2]:
         assert faults(target, program) == {}, program.name
 

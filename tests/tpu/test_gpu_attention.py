@@ -2,8 +2,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AbstractDevice, AbstractMesh
 
-from jetstream_pt import kernels
 from jetstream_pt.kernels.gpu import GpuBackend
 from jetstream_pt.kernels.tpu import check
 from jetstream_pt.kernels.tpu.check import AttentionCase
@@ -25,8 +25,11 @@ def test_matches_the_reference_in_the_interpreter(case, devices, dtype):
 @pytest.mark.parametrize(("case", "devices", "dtype"), CASES)
 @pytest.mark.parametrize("bucket", [4, 256])
 def test_lowers_for_cuda(case, devices, dtype, bucket):
-    target = target_of(GpuBackend(), devices, dtype)
+    target = target_of(GpuBackend(), 1, dtype)
     spans = check.make_spans([], np.zeros((4, 64), int), case.page_size, bucket)
-    operands = *case.operands(target, bucket, 0), case.pool(target, 1, 2), 0, spans
-    traced = jax.jit(lambda *operands: kernels.attention(target, *operands, case.scoring)).trace(*operands)
-    assert "triton" in traced.lower(lowering_platforms=("cuda",)).as_text()
+    operands = np.zeros((bucket, case.heads, case.head_dim), dtype), case.pool(target, 1, 2), spans
+    operands = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), operands)
+    h100 = AbstractDevice(device_kind="NVIDIA H100", num_cores=132, platform="gpu")
+    attend = jax.jit(lambda q, pool, spans: target.backend.attend(q, pool, spans, case.scoring))
+    with jax.sharding.use_abstract_mesh(AbstractMesh((1,), ("x",), abstract_device=h100)):
+        assert "triton" in attend.trace(*operands).lower(lowering_platforms=("cuda",)).as_text()

@@ -11,6 +11,7 @@ from jetstream_pt import kernels
 from jetstream_pt.config import EngineConfig
 from jetstream_pt.errors import ConfigError
 from jetstream_pt.kernels import Quantization
+from jetstream_pt.kernels.reference import ReferenceBackend
 from jetstream_pt.kernels.tpu import check, create_backend, tuning
 from jetstream_pt.kernels.tpu.check import AttentionCase
 from jetstream_pt.kernels.tpu.grouped_matmul import grouped_matmul
@@ -92,6 +93,36 @@ def test_grouped_matmul_over_many_tiles_never_reads_an_idle_group():
         for group, (size, end) in enumerate(zip(sizes, np.cumsum(sizes), strict=True), groups):
             want = x[end - size : end] @ (weights[group] * scales[group].repeat(128, 0))
             np.testing.assert_allclose(got[end - size : end], want, atol=0.1)
+
+
+def test_pages_behind_a_window_are_not_handed_to_jaxs_kernel():
+    seen = []
+    backend = simulated_tpu(ragged_kernel=lambda q, _, *tables, **options: seen.extend(tables) or q)
+    case, target = AttentionCase(1, 1, 128, window=20, page_size=16), target_of(backend)
+    spans = check.make_spans([(99, 1), (66, 9), (3, 1)], np.arange(21).reshape(3, 7), 16, 16)
+    operands = *case.operands(target, 16, 0), case.pool(target, 1, 21), 0, spans
+    lengths, table = jax.jit(lambda *operands: kernels.attention(target, *operands, case.scoring) and seen[:2])(
+        *operands
+    )
+    assert lengths.tolist() == [20, 43, 4]
+    assert table[:, :2].tolist() == [[5, 6], [9, 10], [14, 15]]
+
+
+@pytest.mark.parametrize(("kv_heads", "head_dim", "quantized"), [(5, 48, False), (3, 80, True), (2, 160, False)])
+def test_pages_convert_to_and_from_the_reference_layout(kv_heads, head_dim, quantized):
+    case, backend = AttentionCase(kv_heads, kv_heads, head_dim, quantized), simulated_tpu()
+    _, k, v = (x.reshape(9, kv_heads, head_dim) for x in case.operands(target_of(backend), 9, 0))
+
+    @jax.jit
+    def convert(k, v):
+        ours, theirs = (
+            each.write(case.pool(target_of(each), 1, 2), k, v, 123 + jnp.arange(9))
+            for each in (backend, ReferenceBackend())
+        )
+        converted = backend.to_plain(ours.shard, ours.arrays), backend.from_plain(ours.shard, theirs.arrays)
+        return converted, (theirs.arrays, ours.arrays)
+
+    jax.tree.map(np.testing.assert_array_equal, *convert(k, v))
 
 
 def pool_bytes_per_token(kv_heads, head_dim, quantized):

@@ -68,9 +68,26 @@ class TpuBackend(ReferenceBackend):
             return {"rows": Buffer(rows, np.int8, 2), "scales": Buffer(scales, np.float32, 1)}
         return {"rows": Buffer(rows, shard.dtype, 2)}
 
+    def to_plain(self, shard: PoolShard, pages: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        if _by_row(shard):
+            k, v = row_cache.unpack(pages["rows"], shard.kv_heads, shard.head_dim)
+        else:
+            k, v = head_cache.unpack(_cache(pages), shard.kv_heads, shard.head_dim)
+        if not shard.quantized:
+            return {"k": k, "v": v}
+        k_scales, v_scales = row_cache.unpack_scales(pages["scales"].swapaxes(1, 2), shard.kv_heads)
+        return {"k": k, "v": v, "k_scales": k_scales, "v_scales": v_scales}
+
+    def from_plain(self, shard: PoolShard, plain: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        k, v = plain["k"], plain["v"]
+        arrays = [row_cache.pack(k, v)] if _by_row(shard) else list(head_cache.pack(k, v))
+        if shard.quantized:
+            arrays.append(row_cache.pack_scales(plain["k_scales"], plain["v_scales"]).swapaxes(1, 2))
+        return dict(zip(self.pool_buffers(shard), arrays, strict=True))
+
     def write(self, pool: Pool, k: jax.Array, v: jax.Array, destinations: jax.Array) -> Pool:
         write = row_cache.write if _by_row(pool.shard) else head_cache.write
-        arrays = write(_cache(pool), k, v, destinations)
+        arrays = write(_cache(pool.arrays), k, v, destinations)
         return dataclasses.replace(pool, arrays=dict(zip(sorted(pool.arrays), arrays, strict=True)))
 
     def attend(self, q: jax.Array, pool: Pool, spans: Spans, scoring: Scoring) -> jax.Array:
@@ -83,8 +100,8 @@ class TpuBackend(ReferenceBackend):
         blocks = dict(self.tuned).get(self.tuning_key(q.shape[1], shard), tuning.default_blocks(self.device_kind))
         options = dataclasses.asdict(scoring) | {"blocks": blocks, "vmem_bytes": tuning.vmem_limit(self.device_kind)}
         if _by_row(shard):
-            return row_cache.attend(q, _cache(pool), spans, shard.kv_heads, interpret=self.interpret, **options)
-        return head_cache.attend(q, _cache(pool), spans, shard.kv_heads, kernel=self.ragged_kernel, **options)
+            return row_cache.attend(q, _cache(pool.arrays), spans, shard.kv_heads, interpret=self.interpret, **options)
+        return head_cache.attend(q, _cache(pool.arrays), spans, shard.kv_heads, kernel=self.ragged_kernel, **options)
 
     def tuning_key(self, heads: int, shard: PoolShard) -> str:
         """Names the block sizes of attention over one device's heads."""
@@ -161,8 +178,8 @@ def _by_row(shard: PoolShard) -> bool:
     return shard.quantized or shard.head_dim > LANES
 
 
-def _cache(pool: Pool) -> tuple[jax.Array, ...]:
-    return tuple(pool.arrays[name] for name in sorted(pool.arrays))
+def _cache(arrays: dict[str, jax.Array]) -> tuple[jax.Array, ...]:
+    return tuple(arrays[name] for name in sorted(arrays))
 
 
 def _table_bytes(slots: int, pages: int) -> int:

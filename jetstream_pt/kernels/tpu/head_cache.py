@@ -5,6 +5,7 @@ cost Llama-2-13B on eight chips 37% of its cache, and a model with heads of 64 h
 side by side in one row of lanes, and an awkward count is held in several arrays: five heads are four and one.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -34,19 +35,37 @@ def _pad_axis(x: jax.Array, axis: int, multiple: int) -> jax.Array:
     return jnp.pad(x, [(0, -size % multiple if i == axis else 0) for i, size in enumerate(x.shape)])
 
 
+def pack(k: jax.Array, v: jax.Array) -> Cache:
+    """k and v, [..., kv heads, head size], as each array of the cache holds them."""
+    *tokens, kv_heads, head_dim = k.shape
+    fold, axis = _fold(kv_heads, head_dim), len(tokens)
+    rows = [_pad_axis(_pad_axis(x, axis, fold).reshape(*tokens, -1, fold * head_dim), axis + 1, LANES) for x in (k, v)]
+    both = jnp.stack(rows, axis=-2).reshape(*tokens, -1, LANES)
+    ends = itertools.accumulate(shape[2] for shape in shapes(0, 0, kv_heads, head_dim))
+    return tuple(jnp.split(both, list(ends)[:-1], axis=axis))
+
+
+def unpack(pages: Cache, kv_heads: int, head_dim: int) -> list[jax.Array]:
+    """The inverse of `pack`."""
+    both = jnp.concatenate(pages, axis=-2)[..., : _fold(kv_heads, head_dim) * head_dim]
+    return [both[..., i::2, :].reshape(*both.shape[:-2], -1, head_dim)[..., :kv_heads, :] for i in (0, 1)]
+
+
 def write(cache: Cache, k: jax.Array, v: jax.Array, destinations: jax.Array) -> Cache:
     """Stores k and v, [tokens, kv heads, head size], in place."""
-    tokens, kv_heads, head_dim = k.shape
-    fold, page_size = _fold(kv_heads, head_dim), cache[0].shape[1]
-    rows = [_pad_axis(_pad_axis(x, 1, fold).reshape(tokens, -1, fold * head_dim), 2, LANES) for x in (k, v)]
-    fresh = jnp.stack(rows, axis=2).reshape(tokens, -1, cache[0].shape[3]).astype(cache[0].dtype)
-    page, offset = jnp.divmod(destinations, page_size)
-    written, done = [], 0
-    for part in cache:
-        # Only padding tokens collide, and nobody reads what they leave.
-        written.append(part.at[page, offset].set(fresh[:, done : done + part.shape[2]], unique_indices=True))
-        done += part.shape[2]
-    return tuple(written)
+    where = jnp.divmod(destinations, cache[0].shape[1])
+    # Only padding tokens collide, and nobody reads what they leave.
+    pairs = zip(cache, pack(k, v), strict=True)
+    return tuple(part.at[where].set(fresh.astype(part.dtype), unique_indices=True) for part, fresh in pairs)
+
+
+def _from_window(spans: Spans, window: int, page_size: int) -> Spans:
+    """Drops each span's pages that lie behind the window, which the kernel would fetch only to mask them."""
+    behind = jnp.maximum(spans.lengths - jnp.diff(spans.starts) - window + 1, 0) // page_size
+    table = spans.page_table
+    for bit in range((table.shape[1] - 1).bit_length()):  # A TPU rolls whole rows quickly, and gathers slowly.
+        table = jnp.where((behind[:, None] >> bit) & 1, jnp.roll(table, -(1 << bit), axis=1), table)
+    return spans._replace(page_table=table, lengths=spans.lengths - behind * page_size)
 
 
 def attend(
@@ -69,6 +88,9 @@ def attend(
     own = jnp.eye(fold, dtype=bool)[:, None, :, None]
     q = _pad_axis(q, 1, fold * group).reshape(tokens, -1, fold, group, 1, head_dim)
     q = _pad_axis(jnp.where(own, q, 0).reshape(tokens, -1, fold * head_dim), 2, LANES)
+
+    if window is not None:
+        spans = _from_window(spans, window, cache[0].shape[1])
 
     # The kernel starts to fetch its first span before it counts them, and must not exit with a copy in flight.
     count = jnp.maximum(spans.num_spans, 1)

@@ -22,25 +22,49 @@ def _half_width(head_dim: int) -> int:
     return LANES // 2 if head_dim <= LANES // 2 else round_up(head_dim, LANES)
 
 
+def _scale_rows(kv_heads: int) -> int:
+    return 2 * kv_heads if kv_heads <= 2 else round_up(2 * kv_heads, 8)  # Whole tiles.
+
+
 def shapes(pages: int, page_size: int, kv_heads: int, head_dim: int) -> list[tuple[int, ...]]:
     """The rows and the scales of one device."""
-    scale_rows = 2 * kv_heads if kv_heads <= 2 else round_up(2 * kv_heads, 8)  # Whole tiles.
-    return [(pages, page_size, kv_heads * 2 * _half_width(head_dim)), (pages, scale_rows, page_size)]
+    return [(pages, page_size, kv_heads * 2 * _half_width(head_dim)), (pages, _scale_rows(kv_heads), page_size)]
+
+
+def pack(k: jax.Array, v: jax.Array) -> jax.Array:
+    """k and v, [..., kv heads, head size], as rows."""
+    *tokens, _, head_dim = k.shape
+    both = jnp.stack([k, v], axis=-2).reshape(-1, head_dim)
+    return jnp.pad(both, ((0, 0), (0, _half_width(head_dim) - head_dim))).reshape(*tokens, -1)
+
+
+def unpack(rows: jax.Array, kv_heads: int, head_dim: int) -> list[jax.Array]:
+    """The inverse of `pack`."""
+    return [rows.reshape(*rows.shape[:-1], kv_heads, 2, -1)[..., i, :head_dim] for i in (0, 1)]
+
+
+def pack_scales(k: jax.Array, v: jax.Array) -> jax.Array:
+    """The scales of k and v, [..., kv heads], as [..., rows of scales]."""
+    *tokens, kv_heads = k.shape
+    both = jnp.stack([k, v], axis=-1).reshape(*tokens, -1)
+    return jnp.pad(both, [(0, 0)] * len(tokens) + [(0, _scale_rows(kv_heads) - 2 * kv_heads)])
+
+
+def unpack_scales(scales: jax.Array, kv_heads: int) -> list[jax.Array]:
+    """The inverse of `pack_scales`."""
+    return [scales[..., i : 2 * kv_heads : 2] for i in (0, 1)]
 
 
 def write(cache: Cache, k: jax.Array, v: jax.Array, destinations: jax.Array) -> Cache:
     """Stores k and v, [tokens, kv heads, head size], in place."""
     rows, *scales = cache
-    tokens, _, head_dim = k.shape
     page, offset = jnp.divmod(destinations, rows.shape[1])
-    fresh = jnp.stack([k, v], axis=2).reshape(tokens, -1, head_dim)
-    if scales:
-        fresh, scale = to_int8(fresh)
-        scale = jnp.pad(scale[..., 0], ((0, 0), (0, scales[0].shape[1] - scale.shape[1])))
-        scales = [scales[0].at[page, :, offset].set(scale, unique_indices=True)]
-    fresh = jnp.pad(fresh.astype(rows.dtype), ((0, 0), (0, 0), (0, _half_width(head_dim) - head_dim)))
     # Only padding tokens collide, and nobody reads what they leave.
-    return rows.at[page, offset].set(fresh.reshape(tokens, -1), unique_indices=True), *scales
+    if scales:
+        (k, k_scales), (v, v_scales) = to_int8(k), to_int8(v)
+        fresh = pack_scales(k_scales[..., 0], v_scales[..., 0])
+        scales = [scales[0].at[page, :, offset].set(fresh, unique_indices=True)]
+    return rows.at[page, offset].set(pack(k, v).astype(rows.dtype), unique_indices=True), *scales
 
 
 def attend(q: jax.Array, cache: Cache, spans: Spans, kv_heads: int, **options: Any) -> jax.Array:
