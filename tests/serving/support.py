@@ -94,7 +94,7 @@ class ThreadedServer:
         started = Future()
         self._thread = threading.Thread(target=lambda: asyncio.run(self._run(started)), daemon=True)
         self._thread.start()
-        self.server, self._loop = started.result()
+        self.server, self.loop = started.result()
         self.orchestrator = self.server.orchestrator
         self.address = self.server.addresses["port"]
         self.url = f"http://{self.server.addresses['http_port']}"
@@ -123,7 +123,7 @@ class ThreadedServer:
 
     def signal(self):
         with contextlib.suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(self.server.request_stop)
+            self.loop.call_soon_threadsafe(self.server.request_stop)
 
     def join(self):
         self._thread.join(120)

@@ -146,6 +146,15 @@ def test_a_full_queue_refuses_on_both_protocols_and_recovers(server, service, br
     assert all(ids_of(call) for call in calls)
 
 
+def test_calls_that_pile_up_behind_a_busy_loop_are_all_answered(server):
+    """Left to its defaults, gRPC cancels some past 1,000 and all past 3,000."""
+    resume = threading.Event()
+    server.loop.call_soon_threadsafe(resume.wait, 120)
+    calls = [server.stub.HealthCheck.future(pb.HealthCheckRequest()) for _ in range(3500)]
+    resume.set()
+    assert all(call.result().is_live for call in calls)
+
+
 def test_a_request_above_the_size_limit_is_refused(service):
     with ThreadedServer(service, max_request_bytes=1024) as server:
         error = failure_of(server.stub.Decode(request("a" * 2000)))

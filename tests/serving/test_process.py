@@ -98,7 +98,8 @@ async def burst(address):
     """As JetStream's benchmark does it: a connection for each request, all at once. Health is asked meanwhile."""
 
     async def decode():
-        async with grpc.aio.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)]) as channel:
+        options = [("grpc.use_local_subchannel_pool", 1), ("grpc.min_reconnect_backoff_ms", 120_000)]
+        async with grpc.aio.insecure_channel(address, options) as channel:
             ids = ids_of([response async for response in OrchestratorStub(channel).Decode(request([7], 1))])
             await everyone.wait()
             return ids
