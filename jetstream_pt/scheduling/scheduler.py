@@ -220,11 +220,15 @@ class Scheduler:
             self._prefilling = None
 
     def _chunk(self, step: Step, count: int) -> int:
-        """Under a backlog, cuts a step's last prompt at a bucket's edge: its tail rides in later steps' padding."""
-        if not self._waiting or self._free_slots or not step.size:
+        """Under a backlog, ends a step at the last bucket's edge that its prompts reach.
+
+        The tail of the prompt that is cut rides in what would be padding of later steps.
+        """
+        if not self._waiting or len(self._free_slots) > 1 or not step.size:
             return count
-        edge = bisect.bisect_right(self._buckets, step.size + count) - 1
-        return self._buckets[edge] - step.size if edge >= 0 and self._buckets[edge] > step.size else count
+        reach = step.size + count + (self._waiting.peek().length if self._free_slots else 0)
+        edge = self._buckets[max(bisect.bisect_right(self._buckets, reach) - 1, 0)]
+        return min(count, edge - step.size) if edge > step.size else count
 
     def _plan_scores(self, step: Step, sequence: Sequence, end: int) -> None:
         if not sequence.unscored:

@@ -20,7 +20,7 @@ from jetstream_pt.service.node import Node
 logger = logging.getLogger(__name__)
 
 # Schedulers signal every host at once. A follower keeps stepping for this long, so that host 0 can drain.
-FOLLOWER_GRACE_SECONDS = 25
+FOLLOWER_GRACE_SECONDS = 26
 _POLL_SECONDS = 0.25
 
 

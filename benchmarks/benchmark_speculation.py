@@ -1,0 +1,82 @@
+"""Tokens per second with speculation off and on, in alternating rounds. Takes the engine's flags."""
+
+import dataclasses
+import statistics
+import sys
+import time
+from contextlib import ExitStack
+
+from jetstream_pt.cli.flags import parse
+from jetstream_pt.cli.main import run_script
+from jetstream_pt.config import EngineConfig
+from jetstream_pt.offline.llm import run_jobs
+from jetstream_pt.params import SamplingParams
+from jetstream_pt.service import Service
+
+ROUNDS, NEW_TOKENS = 3, 96
+LETTER = (
+    "Dear tenants, the water will be turned off on Tuesday between nine and noon while the plumber replaces the main "
+    "valve in the celler. Please fill a few bottles the night before, and do not run the washing machine that morning. "
+    "When the supply comes back, let the cold tap run for a minute, as the first water may be brown. If you notice a "
+    "leak afterwards, call the office at once. We are sorry for the truble."
+)
+CODE = '''def total_price(items, tax):
+    """Return the price of all items, with tax."""
+    s = 0
+    for item in items:
+        if item.quantity > 0:
+            s += item.price * item.quantity
+    if s > FREE_SHIPPING_LIMIT:
+        return round(s * (1 + tax), 2)
+    return round(s * (1 + tax) + SHIPPING_FEE, 2)'''
+TOPICS = ["a lighthouse", "how bread rises", "a lost glove", "the tides", "chess", "a night train", "bees", "maps"]
+GREEDY = SamplingParams(temperature=0, max_tokens=NEW_TOKENS)
+SAMPLED = SamplingParams(temperature=0.8, top_p=0.95, seed=1, max_tokens=NEW_TOKENS)
+WORKLOADS = {  # The prompts of one workload run together.
+    "Edit a letter": ([f"Fix the spelling in this text and change nothing else:\n\n{LETTER}"], GREEDY),
+    "Edit code": ([f"Rename the variable s to subtotal in this code:\n\n```python\n{CODE}\n```"], GREEDY),
+    "Explain, greedy": (["Explain why the sky is blue and why sunsets are red."], GREEDY),
+    "Story, sampled": (["Write a story about a lighthouse keeper."], SAMPLED),
+    "8 streams, sampled": ([f"Write about {topic}." for topic in TOPICS], dataclasses.replace(SAMPLED, max_tokens=48)),
+}
+
+
+def measure(service: Service, prompts: list[str], params: SamplingParams) -> tuple[float, list[list[int]]]:
+    """The prompts are cached beforehand, so that what is timed is nearly all decoding."""
+    ids = [service.tokenizer.encode_chat([{"role": "user", "content": prompt}]) for prompt in prompts]
+    list(
+        run_jobs(
+            service, [service.prepare(each, dataclasses.replace(params, max_tokens=1), add_bos=False) for each in ids]
+        )
+    )
+    jobs = [service.prepare(each, params, add_bos=False) for each in ids]
+    started = time.perf_counter()
+    results = dict(run_jobs(service, jobs))
+    seconds = time.perf_counter() - started
+    answers = [results[job][0].token_ids for job in jobs]
+    return sum(map(len, answers)) / seconds, answers
+
+
+def main(argv: list[str]) -> int:
+    (config,) = parse(argv, EngineConfig)
+    off = dataclasses.replace(config, prompt_lookup=False, draft_model_id="")
+    configs = {"Off": off, "Prompt lookup": dataclasses.replace(off, prompt_lookup=True)}
+    if config.draft_model_id:
+        configs["Draft model"] = config
+    print(f"| Workload | {' | '.join(configs)} |\n|---|{'---|' * len(configs)}")
+    with ExitStack() as stack:
+        services = [stack.enter_context(Service(each)) for each in configs.values()]
+        for name, workload in WORKLOADS.items():
+            rounds = [[measure(service, *workload) for service in services] for _ in range(ROUNDS)]
+            if any(answers != rounds[0][0][1] for each in rounds for _, answers in each):
+                sys.exit(f"{name}: speculation changed the output")
+            cells = [f"{statistics.median(each[0][0] for each in rounds):.1f} tokens/s"]
+            for index in range(1, len(services)):
+                ratios = [each[index][0] / each[0][0] for each in rounds]
+                cells.append(f"{statistics.median(ratios):.2f} x ({min(ratios):.2f} to {max(ratios):.2f})")
+            print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(run_script(main, __doc__))

@@ -1,1 +1,0 @@
-from jetstream_pt.service import Job as Job

@@ -1,0 +1,27 @@
+"""Short, seeded versions of the soak and the flood, on the tiny model."""
+
+import asyncio
+
+import pytest
+
+from tests.stress.flood import flood
+from tests.stress.soak import faults, soak
+from tests.support import SMALL
+
+
+@pytest.fixture
+def flags(folder, monkeypatch):
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+    return [f"--model_id={folder}", *(f"--{name}={value}" for name, value in SMALL.items() if name != "batch_size")]
+
+
+def test_a_short_soak(flags):
+    report = asyncio.run(soak(flags, seconds=6, distinct=24, streams=24))
+    assert not faults(report), report
+    assert all(report[name] for name in ("grpc", "http", "hung up", "stalled", "preemptions", "cached tokens"))
+
+
+def test_a_flood_is_answered_or_refused(flags):
+    report = asyncio.run(flood([*flags, "--batch_size=4", "--max_queued_requests=20"], streams=600))
+    assert report["answered"] >= 20 and report["answered"] + report["refused"] == 600
+    assert report["leaked pages"] == 0
