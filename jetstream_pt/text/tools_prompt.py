@@ -1,33 +1,53 @@
-"""Gets a model to call tools: a grammar that forces a call, and a prompt for templates that know no tools."""
+"""Gets a model to call tools: grammars for calls, and a prompt for templates that know no tools."""
 
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jetstream_pt.errors import InvalidRequestError
 from jetstream_pt.text.tools import CALL_CLOSE, CALL_OPEN
 
 # Fixed separators: where whitespace is free, a weak model can spend its whole answer on it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+_ANY = {"type": "object"}
+_NO_ARGUMENTS = {"additionalProperties": False}
 
 
 def call_grammar(
     functions: Sequence[Mapping[str, Any]], *, parallel: bool, answer: Mapping[str, Any] | None = None
 ) -> str:
     """A Lark grammar for calls of `functions` as `ToolCallParser` reads them, or else JSON in the schema `answer`."""
-    start = 'call ("\\n" call)*' if parallel else "call"
-    rules = [f"start: {start}" + (" | answer" if answer is not None else "")]
-    rules.append("call: " + " | ".join(f"call_{index}" for index in range(len(functions))))
+    start = 'start: call ("\\n" call)*' if parallel else "start: call"
+    rules = [start] if answer is None else [f"{start} | answer", _json_rule("answer", answer)]
+    return "\n".join([*rules, *_call_rules(functions, ["arguments"])])
+
+
+def optional_call_grammar(functions: Sequence[Mapping[str, Any]]) -> str:
+    """A Lark grammar for free text, in which the calls of strict functions follow their schemas."""
+    names = "|".join(function["name"].replace(".", r"\.") for function in functions)
+    loose = [function if function.get("strict") else {**function, "parameters": _ANY} for function in functions]
+    rules = [
+        'start: call (("; " | "\\n") call)* | FIRST? | first tagged (next tagged)* TEXT?',
+        f'tagged: "\\n"? call "\\n"? "{CALL_CLOSE}"',
+        f'first[lazy]: FIRST "{CALL_OPEN}"',
+        f'next[lazy]: TEXT "{CALL_OPEN}"',
+        "TEXT: /(?s:.*)/",
+        rf'FIRST: TEXT & ~/\s*\{{\s*"name"\s*:\s*"({names})"(?s:.*)/',  # Text that begins like a call must be one.
+    ]
+    return "\n".join([*rules, *_call_rules(loose, ["arguments", "parameters"])])
+
+
+def _call_rules(functions: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> list[str]:
+    rules = ["call: " + " | ".join(f"call_{index}" for index in range(len(functions)))]
     for index, function in enumerate(functions):
-        head = f'{{"name": {json.dumps(function["name"])}, "arguments": '
-        rules.append(f'call_{index}: {json.dumps(head)} arguments_{index} "}}"')
+        schema = {"type": "object", **(function.get("parameters") or _NO_ARGUMENTS)}
+        if schema["type"] != "object":
+            raise InvalidRequestError(f"the parameters of {function['name']!r} must have the type 'object'", "tools")
+        heads = (json.dumps(f'{{"name": {json.dumps(function["name"])}, "{key}": ') for key in keys)
+        rules.append(f'call_{index}: ({" | ".join(heads)}) arguments_{index} "}}"')
         # Each schema is a document of its own, so its $refs resolve against its own root.
-        rules.append(
-            _json_rule(f"arguments_{index}", {**(function.get("parameters") or _NO_ARGUMENTS), "type": "object"})
-        )
-    if answer is not None:
-        rules.append(_json_rule("answer", answer))
-    return "\n".join(rules) + "\n"
+        rules.append(_json_rule(f"arguments_{index}", schema))
+    return rules
 
 
 def _json_rule(name: str, schema: Mapping[str, Any]) -> str:

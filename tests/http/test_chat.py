@@ -2,6 +2,7 @@ import json
 from typing import Literal
 
 import jsonschema
+import openai
 import pydantic
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
@@ -108,6 +109,20 @@ def test_automatic_calls(answer):
     assert answer(recite("llama"), tools=TOOLS, max_tokens=40)[3] == "length"
 
 
+def test_strict_tools_bind_automatic_calls_and_leave_text_free(answer):
+    def tools(city, strict):
+        schema = {"properties": {"city": {"const": city}}}
+        return [{"type": "function", "function": {"name": "weather", "parameters": schema, "strict": strict}}, TOOLS[1]]
+
+    assert answer(recite("html"), tools=tools("Brno", True)) == (SCRIPTS["html"], "", [], "stop")
+    assert answer(recite("hermes"), tools=tools("Brno", True)) == ("One moment.", "Look it up.", CALLS, "tool_calls")
+    assert answer(recite("llama"), tools=tools("Brno", True))[2] == CALLS
+    assert answer(recite("llama"), tools=tools("Oslo", False))[2] == CALLS
+    for script in ("hermes", "llama"):
+        with pytest.raises(openai.APIError, match="recite"):  # The grammar forbids what the sampler insists on.
+            answer(recite(script), tools=tools("Oslo", True))
+
+
 def test_forced_calls_follow_their_schemas(answer):
     schemas = {"weather": WEATHER, "time": {"const": {}}}
     called = set()
@@ -136,6 +151,7 @@ def test_a_response_format_leaves_room_for_calls(answer, llm):
     assert answer(**fields, logit_bias={brace: 100}, parallel_tool_calls=False) == ("", "", CALLS[1:], "tool_calls")
 
 
+@pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")  # The client warns about its own `parsed` field.
 def test_the_clients_helpers_parse_and_send_back_their_messages(client, chat, llm):
     class Pet(pydantic.BaseModel):
         kind: Literal["cat", "dog"]

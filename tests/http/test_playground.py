@@ -110,6 +110,16 @@ def test_controls_come_from_the_samplers_fields(page, llm):
     assert page.locator(".token").evaluate_all(shades) == 1
 
 
+def test_stop_abandons_the_request(page):
+    page.route("**/chat/completions", lambda route: None)  # Never answered.
+    with page.expect_request("**/chat/completions"):
+        page.get_by_text("Why is the sky blue?").click()
+    with page.expect_event("requestfailed"):
+        page.get_by_role("button", name="Stop").click()
+    expect(page.locator(".stats")).to_have_text("stopped")
+    expect(page.locator("#send")).to_have_text("Send")
+
+
 def test_a_wrong_key_errors_and_themes(locked_page):
     page = locked_page
     page.get_by_label("API key").fill("wrong")

@@ -1,3 +1,4 @@
+import copy
 import json
 
 import httpx
@@ -49,6 +50,20 @@ def test_a_draining_server_says_so(llm):
         assert http.get("/v1/health").json() == {"is_live": "False"}
         refusal = http.post("/v1/completions", json={"prompt": "x", "stream": True})
         assert (refusal.status_code, refusal.json()["error"]["code"]) == (503, "unavailable")
+
+
+def test_without_a_tokenizer_only_ids_work(llm):
+    service = copy.copy(llm.service)
+    service.tokenizer = None
+    with rig.serving(service) as server, httpx.Client(base_url=server.url) as http:
+        assert http.post("/v1/completions", json={"prompt": [5]}).status_code == 200
+        for path, body in [
+            ("/v1/completions", {"prompt": [5], "logprobs": 0, "stream": True}),
+            ("/v1/chat/completions", {"messages": HELLO}),
+            ("/tokenize", {"prompt": "x"}),
+            ("/detokenize", {"tokens": [5]}),
+        ]:
+            assert "--tokenizer_path" in http.post(path, json=body).json()["error"]["message"]
 
 
 def test_the_root_greets_programs_and_shows_browsers_the_playground(http):

@@ -30,6 +30,10 @@ def post(http, path, **fields):
     return http.post(path, content=json.dumps(GOOD[path] | fields), headers=JSON)
 
 
+def forced(parameters):
+    return {"tools": [{"type": "function", "function": {"name": "f", "parameters": parameters}}], "tool_choice": TOOL}
+
+
 def until(condition):
     deadline = time.monotonic() + 120
     while not condition():
@@ -96,6 +100,9 @@ def raw_request(server, path, body, length=None):
         (CHAT, {"tool_choice": "required"}, "tool_choice", "at least one"),
         (CHAT, {"tool_choice": TOOL}, "tool_choice", "'f'"),
         (CHAT, {"tool_choice": {"type": "function"}}, "tool_choice.function", "required"),
+        (CHAT, forced({"type": "array"}), "tools", "'object'"),
+        (CHAT, forced({"properties": {"a": {"$ref": "#/nowhere"}}}), "tools", "nowhere"),
+        (CHAT, forced(json.loads('{"items":' * 190 + "{}" + "}" * 190)), "messages", "640"),
         (CHAT, {"tools": [TOOL, TOOL]}, "tools", "same name"),
         (CHAT, {"tools": [TOOL] * 129}, "tools", "128"),
         (CHAT, {"tools": [TOOL], "guided_regex": "a"}, "guided_regex", "tool_choice"),

@@ -18,7 +18,7 @@ from jetstream_pt.serving.http.schemas import ChatRequest, NamedToolChoice
 from jetstream_pt.serving.orchestrator import Orchestrator
 from jetstream_pt.text.reasoning import THINK_CLOSE, THINK_OPEN, ReasoningParser, thinks
 from jetstream_pt.text.tools import CALL_CLOSE, CALL_OPEN, PYTHON_TAG, CallPiece, ToolCallParser
-from jetstream_pt.text.tools_prompt import call_grammar
+from jetstream_pt.text.tools_prompt import call_grammar, optional_call_grammar
 
 _PROMPT_TAIL = 16  # Tokens: enough to hold an opening think tag spelt a byte at a time.
 
@@ -34,13 +34,17 @@ async def chat(orchestrator: Orchestrator, spelling: Spelling, request: ChatRequ
         limit = Option("max_tokens", request.max_completion_tokens, "max_completion_tokens")
     tools = [] if request.tool_choice == "none" else request.tools or []
     answer_format = _tool_constraint(request, constraint(request))
+    # A format holds from the first token, which leaves no room for thinking.
+    reasons = answer_format is None and thinks(tokenizer.chat_template)
+    if answer_format is None and any(tool.function.strict for tool in tools):
+        answer_format = Option(
+            "grammar", optional_call_grammar([tool.function.model_dump() for tool in tools]), "tools"
+        )
     logprobs = Option("logprobs", request.top_logprobs or 0, "top_logprobs") if request.logprobs else None
     params, wire_names = sampling_params(request, limit, logprobs, answer_format)
     context = orchestrator.service.max_length
     prompt = await asyncio.to_thread(encode_conversation, tokenizer, context, request.messages, tools, request)
 
-    # A grammar holds from the first token, which leaves no room for thinking.
-    reasons = answer_format is None and thinks(tokenizer.chat_template)
     tail = "".join(map(spelling.label, prompt[-_PROMPT_TAIL:])) if reasons else ""
     tags = {*((THINK_OPEN, THINK_CLOSE) if reasons else ()), *((CALL_OPEN, CALL_CLOSE, PYTHON_TAG) if tools else ())}
     names = {tool.function.name for tool in tools}

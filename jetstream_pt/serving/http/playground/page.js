@@ -61,8 +61,16 @@ function control(name, field) {
   const value = field.default ?? (whole ? Math.floor((min + max) / 2) : (min + max) / 2);
   const slider = element("input", { type: "range", min, max, step, value, ariaLabel: name });
   const box = element("input", { type: "number", name, step: whole ? 1 : "any", value, ariaLabel: `${name} value` });
-  slider.oninput = () => (box.value = slider.value);
-  box.oninput = () => (slider.value = box.value);
+  const paint = () => slider.style.setProperty("--share", `${(100 * (slider.value - min)) / (max - min || 1)}%`);
+  slider.oninput = () => {
+    box.value = slider.value;
+    paint();
+  };
+  box.oninput = () => {
+    slider.value = box.value;
+    paint();
+  };
+  paint();
   return { row: row(slider, box), read: () => (box.value === "" ? undefined : box.valueAsNumber) };
 }
 
@@ -95,20 +103,22 @@ function addLane(letter, samplers, initial) {
 // Answers
 
 function answerCard(lane, { sampler, sampler_params }) {
-  const settings = Object.entries(sampler_params).map(([name, value]) => `${name} ${value ?? "default"}`).join(" · ");
+  const summary = (entries) => entries.map(([name, value]) => `${name} ${value ?? "default"}`).join(" · ");
+  const settings = Object.entries(sampler_params);
   const parts = Object.fromEntries(["speed", "thought", "text", "stats"].map((className) => [className, element("div", { className })]));
   const top = element("div", { className: "top" }, lane.badge(), element("b", {}, sampler),
-    element("span", { className: "settings", title: settings }, settings), parts.speed);
+    element("span", { className: "settings", title: summary(settings) }, summary(settings.filter(([, value]) => value))), parts.speed);
   const card = element("article", { className: `answer ${lane.className}`, ariaBusy: "true" }, top, parts.thought, parts.text, parts.stats);
   return { card, ...parts };
 }
 
-function tokenElement(text, scores) {
-  const token = element("span", { className: "token" }, text);
+function appendToken(parent, text, scores) {
+  const word = text.replace(/^ (?=\S)/, ""); // A shaded leading space would leave slivers at the ends of lines.
+  const token = element("span", { className: "token" }, word);
   const surprise = Math.max(0, ...scores.map((score) => -score.logprob));
   token.style.setProperty("--surprise", Math.min(1, surprise / DEEPEST_SHADE).toFixed(3));
   scoresOf.set(token, scores);
-  return token;
+  parent.append(word === text ? "" : " ", token);
 }
 
 function keepingBottom(change) {
@@ -147,8 +157,8 @@ async function answer(lane, question, row, signal) {
         total += score.logprob;
       }
       keepingBottom(() => {
-        if (delta.reasoning) view.thought.append(tokenElement(delta.reasoning, waiting));
-        if (delta.content) view.text.append(tokenElement(delta.content, waiting));
+        if (delta.reasoning) appendToken(view.thought, delta.reasoning, waiting);
+        if (delta.content) appendToken(view.text, delta.content, waiting);
         if (delta.reasoning || delta.content) waiting = [];
         if (count > 1 && now > first) view.speed.textContent = `${((1000 * (count - 1)) / (now - first)).toFixed(1)} tokens/s`;
         const perplexity = Math.exp(-total / (count || 1)).toFixed(2);
@@ -162,7 +172,6 @@ async function answer(lane, question, row, signal) {
   }
   if (ending) view.stats.append(count ? ` · ${ending}` : ending);
   view.card.ariaBusy = "false";
-  // Each lane goes on from its own answers; one that sat a turn out takes the first lane's.
   return count ? [question, { role: "assistant", content: view.text.textContent }] : [];
 }
 
@@ -177,6 +186,7 @@ async function send(content) {
   const answers = active.map((lane) => answer(lane, { role: "user", content }, row, running.signal));
   byId("scroller").scrollTop = byId("scroller").scrollHeight;
   const turns = await Promise.all(answers);
+  // Each lane goes on from its own answers; one that sat a turn out takes the first lane's.
   histories.forEach((history, index) => history.push(...(turns[index] ?? turns[0])));
   running = null;
   byId("send").textContent = "Send";
