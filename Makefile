@@ -23,7 +23,7 @@ define environment
 	$(@D)/bin/python -m pip install --quiet $(1)
 endef
 
-.PHONY: serve test lint format docs tpu-compile tpu-check test-lm-eval peers compare quality clean
+.PHONY: serve test lint format docs tpu-compile tpu-check test-grpcurl test-lm-eval peers compare quality clean
 
 serve: $(RUN)/installed
 	$(RUN)/bin/jpt serve --model_id=$(MODEL) $(FLAGS)
@@ -50,8 +50,11 @@ tpu-compile: $(TPU)/installed
 tpu-check: .venv-tpu/installed
 	.venv-tpu/bin/jpt tpu_check --model_id=$(MODEL) $(FLAGS)
 
-test-lm-eval: $(DEV)/installed
-	$(DEV)/bin/python -m tests.clients.lm_eval_check $(FLAGS)
+test-grpcurl: $(DEV)/installed
+	$(DEV)/bin/python -m tests.clients.grpcurl_check
+
+test-lm-eval: $(DEV)/installed .venv-lm-eval/installed
+	$(DEV)/bin/python tests/clients/lm_eval_check.py .venv-lm-eval/bin/lm_eval
 
 compare: peers
 	$(DEV)/bin/python benchmarks/compare_peers.py --peers=$(PEERS) --model_id=$(MODEL) $(FLAGS)
@@ -81,6 +84,12 @@ peers: $(DEV)/installed
 	$(DEV)/bin/python -m pip install --quiet -c deps/peers.txt ctranslate2
 	PATH="$(abspath $(DEV))/bin:$$PATH" benchmarks/peers/set-up $(PEERS)
 
+.venv-lm-eval/installed: deps/lm-eval.txt
+	$(call environment,-r deps/lm-eval.txt)
+	@touch $@
+
+# Compiling for a TPU runs no CPU kernel, so the vector builds are left out.
+$(TPU)/installed: export JETSTREAM_PT_INSTRUCTION_SETS = portable
 $(TPU)/installed: $(INPUTS)
 	$(call environment,-c deps/tpu.txt -c deps/dev.txt -e '.[tpu]' pytest pytest-timeout)
 	@touch $@
