@@ -39,7 +39,9 @@ class QualityConfig(Settings):
 
     text: str = setting("", "UTF-8 text file. Default: Alice's Adventures in Wonderland, from the peers' folder.")
     windows: int = setting(8, "Passages, evenly spaced through the text.", low=1, high=64)
-    window_length: int = setting(512, "Tokens scored in each.", low=16, high=2048)
+    window_length: int = setting(448, "Tokens scored in each.", low=16, high=1536)
+    # With almost no context the smallest error swings a model, and those few tokens would dominate.
+    context: int = setting(64, "Tokens read before those, and not scored.", low=1, high=512)
     row: tuple[str, ...] = setting(
         (), "Our flags for one row. Repeatable. Default: every type, and the raced settings."
     )
@@ -56,15 +58,16 @@ def main(argv: list[str]) -> int:
     common = [f"--model_id={files.checkpoint()}", f"--cpu_threads={threads}"]
     settings = config.row or (*OUR_SETTINGS, setup.flags_8bit, setup.flags_4bit)
     engines = {flags: parse([*common, *shlex.split(flags)], EngineConfig)[0] for flags in settings}
-    reference, rows = Reference(windows), []
+    reference, rows = Reference(windows, config.context), []
+    length = len(windows[0]) - 1
 
     def add(name: str, size: int, logits_of: Callable[[Sequence[int]], np.ndarray]) -> None:
         rows.append({"name": name, "bytes": size, **reference.compare(logits_of)})
         print(rows[-1], file=sys.stderr)
 
-    add("float32", *our_model(*parse([*common, "--nobf16_enable"], EngineConfig), config.window_length))
+    add("float32", *our_model(*parse([*common, "--nobf16_enable"], EngineConfig), length))
     for flags, engine in engines.items():
-        add(f"`{flags}`", *our_model(engine, config.window_length))
+        add(f"`{flags}`", *our_model(engine, length))
     for kind in config.llama_formats.replace(",", " ").split():
         # Its flash attention sums in half precision, so the plain one shows the format at its best.
         add(f"llama.cpp {kind}", files.gguf(kind).stat().st_size, LlamaCpp(files, kind, threads, False).logits)
@@ -81,8 +84,7 @@ def main(argv: list[str]) -> int:
 
 
 def _windows(ids: list[int], config: QualityConfig) -> list[list[int]]:
-    """Each has one token more than is scored: nothing predicts the first."""
-    size, stride = config.window_length + 1, len(ids) // config.windows
+    size, stride = config.context + config.window_length, len(ids) // config.windows
     if stride < size:
         raise ConfigError(f"the text has {len(ids)} tokens, and {config.windows} windows need {config.windows * size}")
     return [ids[start : start + size] for start in range(0, stride * config.windows, stride)]

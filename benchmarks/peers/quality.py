@@ -12,18 +12,19 @@ Logits = Callable[[Sequence[int]], np.ndarray]  # Of what follows each token.
 class Reference:
     """Keeps the distributions of the first model that it is shown, and measures each model against them."""
 
-    def __init__(self, windows: Sequence[Sequence[int]]) -> None:
-        self._windows = windows
+    def __init__(self, windows: Sequence[Sequence[int]], context: int) -> None:
+        """The first `context` tokens of each window are read but not scored."""
+        self._windows, self._context = windows, context
         self._logprobs: list[np.ndarray] = []
 
     def compare(self, logits_of: Logits) -> dict[str, float]:
         """Errors are standard errors over tokens; the perplexity's is that of its ratio to the reference's."""
         columns = []
         for index, window in enumerate(self._windows):
-            logprobs = _log_softmax(logits_of(window[:-1]))
+            logprobs = _log_softmax(logits_of(window[:-1])[self._context - 1 :])
             if index == len(self._logprobs):
                 self._logprobs.append(logprobs)
-            reference, actual = self._logprobs[index], (np.arange(len(window) - 1), window[1:])
+            reference, actual = self._logprobs[index], (np.arange(len(logprobs)), window[self._context :])
             divergence = (np.exp(reference) * (reference - logprobs)).sum(axis=1, dtype=np.float64)
             same_top = logprobs.argmax(axis=1) == reference.argmax(axis=1)
             columns.append([-logprobs[actual], reference[actual] - logprobs[actual], divergence, same_top])

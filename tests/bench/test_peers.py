@@ -41,7 +41,7 @@ def test_rounds_alternate_and_keep_each_peers_best_setting(tmp_path):
 
 
 def test_perplexity_and_divergence_worked_by_hand():
-    reference = Reference([[0, 0, 0], [0, 0, 1]])
+    reference = Reference([[1, 1, 0, 0], [1, 1, 0, 1]], context=2)
     first = reference.compare(lambda tokens: np.log([[0.6, 0.4]] * len(tokens)))
     second = reference.compare(lambda tokens: 7 + np.log([[0.25, 0.75]] * len(tokens)))
     assert (first["kl"], first["same_top"], second["same_top"]) == (0, 1, 0)
