@@ -48,7 +48,8 @@ class Conversation:
         self._service = service
         self._params = SamplingParams(max_tokens=config.max_tokens)
         self._on_token = on_token
-        self._chat = config.chat and service.tokenizer is not None and service.tokenizer.chat_template is not None
+        tokenizer = service.tokenizer
+        self._chat = tokenizer.encode_chat if config.chat and tokenizer and tokenizer.chat_template else None
         if config.system_prompt and not self._chat:
             raise ConfigError("--system_prompt needs a chat template, and none is in use")
         self._opening = [{"role": "system", "content": config.system_prompt}] if config.system_prompt else []
@@ -61,7 +62,7 @@ class Conversation:
         """Prints the answer to `text`. Returns False, after saying why, if there is none."""
         turns = [*self._turns, {"role": "user", "content": text}]
         try:
-            prompt = self._service.tokenizer.encode_chat(turns) if self._chat else text
+            prompt = self._chat(turns) if self._chat else text
             answer = self._stream(prompt)
         except (InvalidRequestError, SamplerError) as error:
             hint = "; /reset forgets the conversation" if self._turns != self._opening else ""
