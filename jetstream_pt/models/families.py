@@ -122,7 +122,7 @@ def from_hugging_face(fields: Fields) -> ModelConfig:
         raise fields.error(f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads})")
     if head_dim % 2 or not head_dim:
         raise fields.error(f"rotary embeddings need an even head_dim, not {head_dim}")
-    settings = family.settings(fields) | {"activation": _activation(fields)}
+    settings: dict[str, Any] = family.settings(fields) | {"activation": _activation(fields)}
     kinds = _layer_kinds(fields, family, "experts" in settings)
     # Enabling YaRN extends the context; model cards tell users to do so without raising max_position_embeddings.
     extended = [int(kind.rope.factor * kind.rope.original_positions) for kind in kinds if kind.rope.scaling == "yarn"]

@@ -14,7 +14,7 @@ import numpy as np
 from jetstream_pt.config import EngineConfig
 from jetstream_pt.errors import ConfigError
 from jetstream_pt.kernels import Quantization
-from jetstream_pt.models import ModelConfig, catalog
+from jetstream_pt.models import ModelConfig
 from jetstream_pt.weights import files, formats, hub, names, precision
 from jetstream_pt.weights.checkpoint import Checkpoint
 from jetstream_pt.weights.names import Key, Names
@@ -51,7 +51,7 @@ def convert(config: EngineConfig, output: str, *, safetensors: bool = True, floa
     }
     if (quantization := precision.requested(config)) and quantization.block:
         metadata["jetstream_pt.quantize_block_size"] = str(quantization.block)
-    small = _small_files(source, config)
+    small = _small_files(source)
     with _staging(output) as create, progress_bar("Converting weights", source.config.parameters) as bar:
         with create(name) as file:
             if safetensors:
@@ -120,7 +120,7 @@ class _NativeTensors:
         return array.reshape(-1, 2, self._model.head_dim // 2, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
 
 
-def _small_files(source: ModelSource, config: EngineConfig) -> dict[str, bytes]:
+def _small_files(source: ModelSource) -> dict[str, bytes]:
     """The configuration and tokenizer, which make the output a model folder."""
     found = {}
     if tokenizer := source.tokenizer_path:
@@ -129,12 +129,10 @@ def _small_files(source: ModelSource, config: EngineConfig) -> dict[str, bytes]:
         else:
             found |= _present(tokenizer, set(hub.SMALL_FILES) - {"config.json", "generation_config.json"})
     if source.folder:
-        found |= _present(source.folder, {"config.json", "generation_config.json", "params.json"})
+        found |= _present(source.folder, {"generation_config.json", "params.json"})
     small = {name: files.read_bytes(path, MAX_TOKENIZER_BYTES) for name, path in found.items()}
-    if not small.keys() & {"config.json", "params.json"}:
-        name, size = catalog.HUB_IDS.get(config.model_id, (config.model_name, config.size))
-        small["config.json"] = json.dumps(catalog.built_in(name, size)[1].values, indent=2).encode()
-    return small if "params.json" in small else small | {"params.json": small["config.json"]}
+    described = json.dumps(source.architecture, indent=2).encode() + b"\n"
+    return {"params.json": described} | small | {"config.json": described}
 
 
 def _present(folder: str, wanted: set[str]) -> dict[str, str]:

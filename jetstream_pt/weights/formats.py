@@ -47,11 +47,10 @@ def weight_files(path: str) -> list[str]:
                     "them; was the download interrupted?"
                 )
             return [files.join(path, name) for name in wanted]
-    for suffix in SUFFIXES:
+    for suffix in (*SUFFIXES, ".gguf"):
         if found := [files.join(path, name) for name in present if name.endswith(suffix)]:
             return found
-    gguf = "; GGUF is not supported" if any(name.endswith(".gguf") for name in present) else ""
-    raise ConfigError(f"{path} holds no weights: no file ends in {', '.join(SUFFIXES)}{gguf}")
+    raise ConfigError(f"{path} holds no weights: no file ends in {', '.join(SUFFIXES)}")
 
 
 def read_checkpoint(path: str, config: ModelConfig) -> dict[str, Stored]:
@@ -69,6 +68,8 @@ def read_checkpoint(path: str, config: ModelConfig) -> dict[str, Stored]:
 
 
 def _read_file(path: str) -> dict[str, Stored]:
+    if path.endswith(".gguf"):
+        raise ConfigError(f"{path}: GGUF is not supported; use the unquantized model with --quantize_weights")
     if not path.endswith(".safetensors"):
         return read_torch(path)
     tensors, metadata = read_safetensors(path)
@@ -105,7 +106,7 @@ def _agreed(name: str, copies: list[Stored]) -> Stored:
 
 def unfuse(tensors: Mapping[str, Stored], config: ModelConfig) -> dict[str, Stored]:
     """Adds one tensor per role and layer where a format fuses roles, flattens experts or stores them apart."""
-    added = {}
+    added: dict[str, Stored] = {}
     for layer, kind in enumerate(config.layer_kinds):
         prefix = f"layers.{layer}."
         keys = config.kv_heads * config.head_dim

@@ -64,7 +64,7 @@ def choose_formats(model: ModelConfig, config: EngineConfig) -> dict[Key, Quanti
     """The format of every matrix; None is floating point."""
     quantization = requested(config)
     matrices = [key for key, shape in model.weights().items() if len(shape) > 1]
-    formats = dict.fromkeys(matrices, quantization)
+    formats: dict[Key, Quantization | None] = dict.fromkeys(matrices, quantization)
     if quantization:
         # Errors in these two reach the logits undiluted, so they keep 8 bits. A router is tiny and decides much.
         formats["embedding", None] = replace(quantization, bits=8, block=None)

@@ -1,11 +1,12 @@
 """From the flags to a model's architecture, tokenizer and the place of its weights."""
 
 import atexit
+import contextlib
 import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +31,8 @@ class ModelSource:
     tokenizer_path: str | None
     generation_config: dict[str, Any]
     eos_ids: frozenset[int]
-    folder: str | None  # Where the configuration came from; None for a built-in architecture.
+    architecture: Mapping[str, Any] = field(repr=False)  # In the form of config.json.
+    folder: str | None  # Where that came from; None if it is built in.
     # Gives the file or folder of the weights, after downloading them if need be. None stands for random weights.
     fetch_weights: Callable[[], str] | None = field(repr=False)
     torch_program: "TorchProgram | None" = field(default=None, repr=False)  # For architectures with no native family.
@@ -58,6 +60,9 @@ def open_model(config: EngineConfig, *, config_only: bool = False) -> ModelSourc
 
     weights = os.path.expanduser(config.checkpoint_path) or folder
 
+    if weights and not folder:
+        _warn_of_other_rope(name, model, weights)
+
     def fetch_weights() -> str:
         assert weights
         if on_hub and not config.checkpoint_path:
@@ -71,6 +76,7 @@ def open_model(config: EngineConfig, *, config_only: bool = False) -> ModelSourc
         tokenizer_path=None if config_only else _tokenizer(config, folder or weights),
         generation_config=generation,
         eos_ids=frozenset(token for token in eos if 0 <= token < model.vocab_size),
+        architecture=fields.values,
         folder=folder,
         fetch_weights=None if random else fetch_weights,
         torch_program=program,
@@ -115,10 +121,27 @@ def _architecture(config: EngineConfig, folder: str | None) -> Fields:
         name, size = catalog.HUB_IDS[config.model_id] if config.model_id else (config.model_name, config.size)
         return catalog.built_in(name, size)[1]
     if fields := _read_architecture(folder):
-        return fields
+        # The config.json beside a pickled checkpoint may leave the family to --model_name.
+        named = next(iter(catalog.ARCHITECTURES.get(config.model_name, {}).values()), None)
+        return fields.with_defaults({"model_type": named["model_type"]}) if named else fields
     if config.model_id in catalog.HUB_IDS:
         return _architecture(config, None)
     raise ConfigError(f"{config.model_id} has no config.json or params.json, so its architecture is unknown")
+
+
+def _warn_of_other_rope(name: str, model: ModelConfig, checkpoint: str) -> None:
+    """Llama 3 and 3.1 have the same shapes, so nothing else would show that the wrong one was named."""
+    folder = _folder_of(checkpoint)
+    with contextlib.suppress(ConfigError):  # The file is not needed, so it may be anything.
+        fields = _read_architecture(folder)
+        if fields and families.from_hugging_face(fields).layer_kinds[0].rope != model.layer_kinds[0].rope:
+            logger.warning(
+                "%s has other rope settings than %s; to follow it, use --model_id=%s", fields.where, name, folder
+            )
+
+
+def _folder_of(path: str) -> str:
+    return path if files.listing(path) is not None else os.path.dirname(path) or "."
 
 
 def _local_folder(config: EngineConfig) -> str | None:
@@ -145,7 +168,7 @@ def _tokenizer(config: EngineConfig, beside: str | None) -> str | None:
     """--tokenizer_path, or else the folder of the model if that holds a tokenizer."""
     path = os.path.expanduser(config.tokenizer_path)
     if not path and beside:
-        folder = beside if files.listing(beside) is not None else os.path.dirname(beside) or "."
+        folder = _folder_of(beside)
         path = folder if set(files.listing(folder) or []).intersection(hub.TOKENIZER_FILES) else ""
     return _local_copy(path) if files.is_url(path) else path or None
 

@@ -106,6 +106,9 @@ def test_folders_with_no_checkpoint_or_two(llama):
         (llama / f"{name}.safetensors").unlink()
     with pytest.raises(ConfigError, match="holds no weights"):
         load(llama)
+    (llama / "model.gguf").write_bytes(b"GGUF")
+    with pytest.raises(ConfigError, match="GGUF is not supported"):
+        load(llama)
     with pytest.raises(ConfigError, match=r"cannot read .*absent: no such file or folder"):
         load(llama, checkpoint_path=llama / "absent")
 

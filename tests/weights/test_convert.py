@@ -1,4 +1,5 @@
 import hashlib
+import json
 import shlex
 
 import numpy as np
@@ -21,7 +22,7 @@ def convert(source, output, *flags):
 def test_the_output_has_upstreams_names_and_rope_layout(llama, tmp_path, meta_tensors, caplog):
     assert convert(llama, tmp_path / "out", "--model_name=llama-2", "--from_hf", "--batch_size=4") == 0
     np.testing.assert_equal(load_file(tmp_path / "out/model.safetensors"), meta_tensors(llama))
-    assert (tmp_path / "out/params.json").read_text() == (llama / "config.json").read_text()
+    assert json.loads((tmp_path / "out/params.json").read_text()) == json.loads((llama / "config.json").read_text())
     assert load(tmp_path / "out")[0].tokenizer_path == str(tmp_path / "out")
     assert "--batch_size has no effect" in caplog.text
 
@@ -82,3 +83,18 @@ def test_refusals(llama, tmp_path, capsys):
     ):
         assert convert(*arguments) != 0
         assert message in capsys.readouterr().err
+
+
+def test_the_model_name_supplies_what_the_input_does_not_say(tmp_path):
+    folder = save_tiny_model(tmp_path / "gemma", "gemma")
+    expected = load(folder)
+    (folder / "config.json").write_text((folder / "config.json").read_text().replace('"model_type"', '"unused"'))
+    assert convert(folder, tmp_path / "out", "--model_name=gemma") == 0
+    assert_same_weights(load(tmp_path / "out"), expected)
+
+    sizes = {"hidden_size": 128, "num_hidden_layers": 3, "intermediate_size": 352, "vocab_size": 32000}
+    folder = save_tiny_model(tmp_path / "llama", num_attention_heads=8, num_key_value_heads=8, **sizes)
+    expected = load(folder)
+    (folder / "config.json").unlink()
+    assert convert(folder, tmp_path / "tiny", "--model_name=llama-2", "--size=tiny") == 0
+    assert_same_weights(load(tmp_path / "tiny"), expected)

@@ -151,3 +151,12 @@ def test_a_bad_model_folder(tmp_path, text, message):
         (tmp_path / "config.json").write_text(text)
     with pytest.raises(ConfigError, match=message):
         open_model(EngineConfig(model_id=tmp_path))
+
+
+def test_naming_llama_3_for_a_checkpoint_of_3_1_gets_a_warning(tmp_path, caplog):
+    params = {"dim": 4096, "n_layers": 32, "n_heads": 32, "rope_theta": 500000.0, "use_scaled_rope": True}
+    (tmp_path / "params.json").write_text(json.dumps(params))
+    open_model(EngineConfig(model_name="llama-3.1", size="8b", checkpoint_path=tmp_path))
+    assert not caplog.text
+    open_model(EngineConfig(model_name="llama-3", size="8b", checkpoint_path=tmp_path / "model.safetensors"))
+    assert "other rope settings than llama-3-8b" in caplog.text
