@@ -1,8 +1,9 @@
 """Scores a small log-likelihood task with lm-eval twice: through this server, and with its transformers back end.
 
-Usage: python tests/clients/lm_eval_check.py PATH/TO/lm_eval [MODEL_ID]. The harness has an environment of its own.
+Run by `make test-lm-eval`. The harness gets a virtual environment of its own, from deps/lm-eval.txt.
 """
 
+import argparse
 import contextlib
 import json
 import os
@@ -10,8 +11,10 @@ import re
 import subprocess
 import sys
 import tempfile
+import venv
 from pathlib import Path
 
+ROOT = Path(__file__).parents[2]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOLERANCE = 1e-3  # Nats in a whole continuation; both sides compute in float32, in different orders.
 
@@ -34,6 +37,16 @@ QUESTIONS = [
     ("The day before Monday is", ["Sunday", "Tuesday", "Friday"]),
     ("The word 'stressed' spelt backwards is", ["desserts", "stressed", "deserts"]),
 ]
+
+
+def install_harness():
+    pins, folder = ROOT / "deps" / "lm-eval.txt", ROOT / ".venv-lm-eval"
+    installed = folder / "installed"
+    if not installed.exists() or installed.read_text() != pins.read_text():
+        venv.create(folder, symlinks=True, with_pip=True)
+        subprocess.run([folder / "bin" / "pip", "install", "--quiet", "--no-compile", "-r", pins], check=True)
+        installed.write_text(pins.read_text())
+    return folder / "bin" / "lm_eval"
 
 
 def write_task(folder):
@@ -82,7 +95,10 @@ def evaluate(harness, folder, back_end, arguments, *flags):
     return scores, [(float(likelihood), str(greedy)) for likelihood, greedy in responses]
 
 
-def main(harness, model=MODEL):
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model_id", default=MODEL)
+    model, harness = parser.parse_args().model_id, install_harness()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_task(folder)
@@ -100,4 +116,4 @@ def main(harness, model=MODEL):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]) if len(sys.argv) in (2, 3) else __doc__)
+    sys.exit(main())
