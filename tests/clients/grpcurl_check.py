@@ -37,14 +37,14 @@ def check(program, address):
     assert "jetstream_proto.Orchestrator" in grpcurl("list").split()
     assert "sampling_params = 100" in grpcurl("describe", "jetstream_proto.DecodeRequest")
     assert messages(grpcurl("grpc.health.v1.Health/Check")) == [{"status": "SERVING"}]
-    assert list(messages(grpcurl("jetstream_proto.Orchestrator/HealthCheck"))[0].values()) == [True]
+    assert messages(grpcurl("jetstream_proto.Orchestrator/HealthCheck")) == [{"is_live": True}]
 
     body = {"text_content": {"text": "Hello"}, "max_tokens": 32, "sampling_params": {"choice": ["ďábel 🔥"]}}
     responses = messages(grpcurl(DECODE, body=body))
-    samples = [response["streamContent"]["samples"][0] for response in responses]
+    samples = [response["stream_content"]["samples"][0] for response in responses]
     assert "".join(sample.get("text", "") for sample in samples) == "ďábel 🔥"
-    assert samples[-1]["finishReason"] == "FINISH_REASON_STOP"
-    assert responses[-1]["usage"]["completionTokens"] == sum(len(sample["tokenIds"]) for sample in samples)
+    assert samples[-1]["finish_reason"] == "FINISH_REASON_STOP"
+    assert responses[-1]["usage"]["completion_tokens"] == sum(len(sample["token_ids"]) for sample in samples)
 
     assert "InvalidArgument" in grpcurl(DECODE, body={"max_tokens": 1})
     assert "Unauthenticated" in grpcurl(DECODE, body=body, key="wrong")
