@@ -20,7 +20,7 @@ import numpy as np
 from jax import Array, lax
 
 from jetstream_pt.config import EngineConfig
-from jetstream_pt.engine.service import Service
+from jetstream_pt.service import Service
 from jetstream_pt.kernels import pick_target
 from jetstream_pt.kernels.vocab_cpu import vocab_kernels
 from jetstream_pt.params import MAX_LOGPROBS, SamplingParams

@@ -64,7 +64,8 @@ class Program:
 
     def score(self, logits: Array, targets: Array, live: Array) -> Report:
         def score_row(read: RowReader) -> Report:
-            return self._report(*read(), jnp.int32(MAX_LOGPROBS))
+            row, target = read()
+            return self._report(row, target, jnp.int32(MAX_LOGPROBS))
 
         return self.rows.map(score_row, (logits, targets), _no_report(len(logits)), live)
 

@@ -6,7 +6,6 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 RowReader = Callable[[], Any]
@@ -51,7 +50,7 @@ class Looped:
         return lax.cond(wanted, then, otherwise)
 
     def switch(self, index: Array, branches: Sequence[Callable[[Array], Any]], blank: Any) -> Any:
-        return lax.switch(index, [*(partial(branch, np.True_) for branch in branches), lambda: blank])
+        return lax.switch(index, [*(partial(branch, jnp.bool_(True)) for branch in branches), lambda: blank])
 
 
 class Vectorized:

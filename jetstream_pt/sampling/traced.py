@@ -78,7 +78,7 @@ class TracedSampler:
 
     def _pack(self, state: Any) -> Array:
         leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, state))
-        if structure != self._structure or _signature(leaves) != _signature(self._leaves):
+        if (structure, _signature(leaves)) != (self._structure, _signature(self._leaves)):
             raise TypeError(
                 f"sample must return a state like initial_state's {self._structure} of {_signature(self._leaves)}, "
                 f"not {structure} of {_signature(leaves)}"
