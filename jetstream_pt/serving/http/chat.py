@@ -164,7 +164,7 @@ class ChatChoice(Choice):
             message["tool_calls"] = _wire_calls(self._pieces, streamed)
         if not (message or self._finish_reason or self._logprobs or self._token_ids):
             return None
-        choice = {
+        choice: dict[str, Any] = {
             "index": self._index,
             "delta" if streamed else "message": message,
             "logprobs": {"content": self._logprobs} if self._request.logprobs else None,

@@ -23,7 +23,8 @@ def encode_conversation(
     """The prompt's ids. Templates are slow and may be huge, so call this off the event loop."""
     template = tokenizer.chat_template or ""
     turns = [_turn(message, f"messages[{index}]") for index, message in enumerate(messages)]
-    offered = [tool.model_dump(exclude_none=True) for tool in tools]
+    # `strict` is addressed to the server; a small model that sees it takes it for an argument.
+    offered = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in tools]
     variables = _variables(template, options)
     check_size(len(json.dumps([turns, offered, variables], ensure_ascii=False)), context, "messages")
     if "tool_call" not in template:

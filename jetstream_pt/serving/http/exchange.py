@@ -114,9 +114,9 @@ def renaming(wire_names: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except InvalidRequestError as error:
-        if error.field not in wire_names:
+        name = wire_names.get(error.field or "")
+        if name is None:
             raise
-        name = wire_names[error.field]
         raise InvalidRequestError(f"{name}: {error}", name) from None
 
 
