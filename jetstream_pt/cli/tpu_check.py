@@ -15,9 +15,9 @@ from jetstream_pt.errors import ConfigError
 from jetstream_pt.params import SamplingParams
 
 if TYPE_CHECKING:
-    from jetstream_pt.engine.service import Service
     from jetstream_pt.kernels import Target
     from jetstream_pt.kernels.tpu.check import AttentionCase
+    from jetstream_pt.service import Service
 
 # Queries and keys in a block of attention.
 CANDIDATES = tuple(itertools.product((16, 32, 64), (256, 512, 1024, 2048)))
@@ -48,7 +48,7 @@ def main(argv: list[str]) -> int:
 
 def run(engine_config: EngineConfig, config: TpuCheckConfig, target: "Target", devices: list[Any]) -> int:
     """`target` is one replica's. The exit status is 1 if a kernel is wrong or a request fails."""
-    from jetstream_pt.engine.service import Service
+    from jetstream_pt.service import Service
 
     case, slots = _attention_of(engine_config, target), engine_config.batch_size or 256
     if not compare_kernels(target, case):

@@ -39,4 +39,11 @@ def compile_only_devices(slice_: Slice) -> list[Any]:
     if slice_.chip.name == "v4":  # As on a TPU VM, where a chip's two cores are one device.
         options["chip_config_name"] = "megacore"
     name = f"{slice_.chip.compiler_name}:{'x'.join(map(str, slice_.shape))}"
-    return list(topologies.get_topology_desc(name, "tpu", **options).devices)
+    try:
+        return list(topologies.get_topology_desc(name, "tpu", **options).devices)
+    except RuntimeError as error:
+        if "lockfile" not in str(error) and "already in use" not in str(error):
+            raise
+        raise ConfigError(
+            "libtpu serves one process at a time, and another has it: a server, or a second plan"
+        ) from None

@@ -16,7 +16,7 @@ _VIEWS = {"parameter", "get-tuple-element", "tuple", "bitcast", "while", "condit
 _HEADER = re.compile(r"(ENTRY )?%([\w.-]+) \(")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%([\w.-]+) = (.*?) ([a-z][a-z-]*)\((.*?)\)(?:, |$)(.*)")
 _ARRAY = re.compile(r"(\w+)\[([\d,]*)\](\{[^}]*\})?")
-_CALLEES = re.compile(r"\b(?:calls|body|to_apply|true_computation|false_computation|branch_computations)=(\{.*?\}|\S+)")
+_CALLEES = re.compile(r"\b(?:calls|body|to_apply|\w+_computations?)=(\{.*?\}|\S+)")
 _NAME = re.compile(r"%([\w.-]+)")
 
 
@@ -66,6 +66,7 @@ class Module:
                     self._entry = body
             elif line.lstrip().startswith(("%", "ROOT %")):
                 body.append(_parse(line))
+        self._named = {each.name: each for body in self._computations.values() for each in body}
 
     def collectives(self) -> Counter[str]:
         """How often each kind runs in one launch. A loop without a fixed count is taken once."""
@@ -141,6 +142,9 @@ class Module:
         return [self._entry, *(self._computations[name] for name in {n for i in callers for n in i.callees})]
 
     def _contains(self, instruction: Instruction, *opcodes: str) -> bool:
+        while instruction.opcode in ("custom-call-update", "custom-call-done"):
+            # Work handed to a SparseCore comes in stages, and only the first says what it is.
+            instruction = self._named[_NAME.findall(instruction.arguments)[0]]
         inside = self._walk([instruction], fused=True)
         return any(each.opcode.removesuffix("-start") in opcodes for each, _ in inside)
 

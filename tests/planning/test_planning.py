@@ -12,6 +12,8 @@ import pytest
 from jetstream_pt import weights
 from jetstream_pt.cli.main import main
 from jetstream_pt.config import EngineConfig
+from jetstream_pt.errors import ConfigError
+from jetstream_pt.planning import compiler
 from jetstream_pt.planning.hlo import Module, Shape
 from jetstream_pt.planning.roofline import Roofline
 from jetstream_pt.planning.slices import CHIPS, find_slice
@@ -50,6 +52,16 @@ def test_mistakes_get_one_line(flags, message, capsys, monkeypatch):
     assert main(["plan", *flags.split()]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_a_busy_compiler_gets_one_line(monkeypatch):
+    def busy(*_, **__):
+        raise RuntimeError("ABORTED: Internal error when accessing libtpu multi-process lockfile.")
+
+    monkeypatch.setattr(compiler, "require_compiler", lambda: None)
+    monkeypatch.setattr("jax.experimental.topologies.get_topology_desc", busy)
+    with pytest.raises(ConfigError, match="one process at a time"):
+        compiler.compile_only_devices(find_slice("v5e-8"))
 
 
 def test_the_search_for_hardware_is_turned_off_before_jax_is_imported():

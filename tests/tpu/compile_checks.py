@@ -131,7 +131,9 @@ def faults(fitted, program):
         found["pool not aliased"], found["pool copies"] = module.unaliased(pool), module.pool_copies(pool)
         counts = module.collectives()
         # The embedding may take one more. Any other kind of collective counts against the same allowance.
-        found["collectives"] = [dict(counts)] * (counts.total() > 2 * fitted.source.config.layers + 1)
+        expected = 2 * fitted.source.config.layers if fitted.target.mesh.size > 1 else 0
+        assert counts["all-reduce"] >= expected, "the compiler spells an all-reduce in a way that hlo.py does not know"
+        found["collectives"] = [dict(counts)] * (counts.total() > expected + 1)
         if program.size <= bucket_for(fitted.sizes.token_buckets, fitted.sizes.slots):
             needed = working_bytes(compiled)
             found["temporaries"] = [needed] * (needed >= 0.03 * fitted.slice.bytes_per_device)
@@ -165,9 +167,8 @@ def test_every_bucket(fitted, name):
 @pytest.mark.parametrize("name", EXTENDED)
 def test_extended(fitted, name):
     topology, flags = EXTENDED[name]
-    target = fitted(
-        topology, flags | {"batch_size": 32, "max_cache_length": 2048}
-    )  # A third of 256 slots' compile time.
+    # A step of 32 tokens compiles in a third of the time of one of 256.
+    target = fitted(topology, flags | {"batch_size": 32, "max_cache_length": 2048})
     for program in decode_programs(target)[:2]:
         assert faults(target, program) == {}, program.name
 

@@ -98,7 +98,8 @@ class TpuBackend(ReferenceBackend):
                 f"TPU has room for {_TABLE_BYTES >> 10}: lower --batch_size or --max_cache_length, or use larger pages"
             )
         blocks = dict(self.tuned).get(self.tuning_key(q.shape[1], shard), tuning.default_blocks(self.device_kind))
-        options = dataclasses.asdict(scoring) | {"blocks": blocks, "vmem_bytes": tuning.vmem_limit(self.device_kind)}
+        options = dataclasses.asdict(scoring)
+        options.update(blocks=blocks, vmem_bytes=tuning.vmem_limit(self.device_kind))
         if _by_row(shard):
             return row_cache.attend(q, _cache(pool.arrays), spans, shard.kv_heads, interpret=self.interpret, **options)
         return head_cache.attend(q, _cache(pool.arrays), spans, shard.kv_heads, kernel=self.ragged_kernel, **options)
@@ -110,7 +111,9 @@ class TpuBackend(ReferenceBackend):
 
     def matrix_buffers(self, shard: Shard) -> tuple[Buffer, Buffer | None]:
         block = _block(shard)
-        outputs, inputs = round_up(shard.outputs, LANES), round_up(shard.inputs, math.lcm(LANES, block or 1))
+        # A router has a few outputs, and padding them to 128 would have most of its reads be zeros.
+        outputs = round_up(shard.outputs, LANES if shard.quantization or shard.outputs > LANES else 8)
+        inputs = round_up(shard.inputs, math.lcm(LANES, block or 1))
         if shard.quantization is None:
             return Buffer((outputs, inputs), shard.dtype), None
         dtype = jnp.int4 if shard.quantization.bits == 4 else np.int8

@@ -1,6 +1,7 @@
 """Runs a back end's kernels beside the reference's on the same devices, and times its attention."""
 
 import dataclasses
+import functools
 import itertools
 import statistics
 import time
@@ -68,7 +69,7 @@ def attention_error(target: Target, case: AttentionCase) -> float:
     table = 1 + np.random.default_rng(0).permutation(15).reshape(5, 3)
 
     def run(target: Target) -> np.ndarray:
-        attend = _jit(target, lambda *operands: kernels.attention(target, *operands, case.scoring))
+        attend = _jit(target, functools.partial(kernels.attention, target, scoring=case.scoring))
         pool, outputs = case.pool(target, layers=2, pages=16), []
         for seed, (layer, runs) in enumerate([(1, first), (0, first), (1, second)]):
             spans = make_spans(runs, table, page, bucket)
