@@ -54,6 +54,8 @@ class JobMaker:
         self, prompt: str | Sequence[int], params: SamplingParams, limits: Limits, *, add_bos: bool, jetstream: bool
     ) -> Job:
         params = self._samplers.resolve(params, jetstream=jetstream)
+        if params.n > (most := self._config.max_queued_requests):
+            raise InvalidRequestError(f"n is {params.n}, and --max_queued_requests is {most}", "n")
         ids = self._encode(prompt, add_bos, limits.max_length)
         max_tokens = self._answer_room(len(ids), params, limits)
         if params.stop and self._tokenizer is None:

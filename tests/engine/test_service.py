@@ -9,7 +9,7 @@ import pytest
 
 from jetstream_pt import weights
 from jetstream_pt.engine.runner import Runner
-from jetstream_pt.errors import ConfigError, EngineError, InvalidRequestError, OverloadedError
+from jetstream_pt.errors import ConfigError, EngineError, InvalidRequestError
 from jetstream_pt.offline.llm import LLM
 from jetstream_pt.params import SamplingParams
 from tests.support import mixed_requests, one_by_one, outputs, start_llm, start_service, wait_until
@@ -144,7 +144,7 @@ def test_limits_of_the_pool_and_the_queue(folder):
             llm.generate([5] * 40, SamplingParams(max_tokens=30))
         with pytest.raises(InvalidRequestError, match=r"51 tokens.* 50"):
             llm.generate([5] * 51)
-        with pytest.raises(OverloadedError, match="max_queued_requests is 2"):
+        with pytest.raises(InvalidRequestError, match="n is 3, and --max_queued_requests is 2"):
             llm.generate([5], SamplingParams(n=3))
         results = llm.generate([[5] * 40] * 5, SamplingParams(ignore_eos=True))
     assert [len(result.token_ids) for result in results] == [24] * 5
