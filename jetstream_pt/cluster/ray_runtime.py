@@ -15,6 +15,7 @@ _LOCAL_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Despite its name, this is what keeps Ray on the loopback address, on Linux too.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_worker_niceness": "0",  # By default any other busy process starves the engines.
 }
 
 
@@ -56,7 +57,12 @@ def ray_session(address: str = "") -> Iterator[Any]:
 
 
 def actor_options(resources: Mapping[str, float] | None) -> dict[str, Any]:
-    """Ray's options for an actor that reserves `resources`, such as {"TPU": 4}. With none, actors spread over nodes."""
+    """Ray's options for actors that spread over the nodes, each reserving `resources`, such as {"TPU": 4}."""
+    return {**reservation(resources), "scheduling_strategy": "SPREAD"}
+
+
+def reservation(resources: Mapping[str, float] | None) -> dict[str, Any]:
+    """`resources` as the keywords that Ray takes."""
     others = dict(resources or {})
     for name, amount in others.items():
         if isinstance(amount, bool) or not isinstance(amount, int | float) or not amount >= 0:
@@ -64,8 +70,7 @@ def actor_options(resources: Mapping[str, float] | None) -> dict[str, Any]:
     if not _nodes_with(others):
         # Ray would wait for ever, and silently, unless an autoscaler brings such a node.
         logger.warning("No node of the Ray cluster has %s; waiting for one to join", others)
-    options = {"num_cpus": others.pop("CPU", 0), "num_gpus": others.pop("GPU", 0), "scheduling_strategy": "SPREAD"}
-    return {**options, "resources": others}
+    return {"num_cpus": others.pop("CPU", 0), "num_gpus": others.pop("GPU", 0), "resources": others}
 
 
 def actors_per_node(count: int, resources: Mapping[str, float] | None) -> int:

@@ -65,7 +65,11 @@ def _decode(file: Any, path: Path, encoding: str) -> Iterator[Line]:
                 continue
             # Files that were joined have a byte-order mark at each seam, and DOS ends a file with Ctrl-Z.
             line = line.removesuffix("\n").lstrip("\ufeff").removesuffix("\x1a")
-            if "\0" in line or (not line.isascii() and _SURROGATE.search(line)):
+            if "\0" in line:
+                yield Line(
+                    number, line, "the line holds a NUL character: remove it, or set --encoding if this is UTF-16"
+                )
+            elif not line.isascii() and _SURROGATE.search(line):
                 name = encoding.removesuffix("-sig").upper()
                 problem = f"this is not {name} text: save the file as UTF-8, or set --encoding (such as cp1252)"
                 yield Line(number, _SURROGATE.sub("\ufffd", line), problem)

@@ -10,6 +10,7 @@ from typing import Any
 
 from jetstream_pt.cluster import ray_runtime
 from jetstream_pt.config import EngineConfig
+from jetstream_pt.errors import JetstreamError
 from jetstream_pt.offline.batch import questions
 from jetstream_pt.offline.ray_data import Processor, Worker
 from jetstream_pt.offline.rows import Answer
@@ -25,6 +26,8 @@ class _FileWorker(Worker):
     """A file's rows need not agree on columns or types, as a table's must, so each travels as one value."""
 
     def __call__(self, table: Any) -> Any:
+        if self.failure:
+            return _pack([self.failure])  # Raised here, it would come with pages of Ray's logs.
         asked = _unpack(table)
         return _pack([(each.number, answer) for each, answer in zip(asked, self.answer(asked), strict=True)])
 
@@ -60,7 +63,10 @@ def answer_on_ray(
         dataset = dataset.map_batches(read, batch_size=None, label_selector=here, num_cpus=0)
         answered = processor.apply(dataset, _FileWorker)
         for table in answered.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-            yield from _unpack(table)
+            for outcome in _unpack(table):
+                if isinstance(outcome, JetstreamError):
+                    raise outcome
+                yield outcome
 
 
 def _pack(values: list[Any]) -> Any:

@@ -69,6 +69,7 @@ class Processor:
             enable_true_multi_threading=True,
         )
         neighbours = ray_runtime.actors_per_node(self._replicas, self._resources)
+        # Ray Data spreads the actors over the nodes, restarts one that dies and runs its batches again.
         # A task takes whole blocks and runs their batches one after another, so a block must be one batch.
         return dataset.repartition(target_num_rows_per_block=self.rows_per_batch).map_batches(
             worker,
@@ -80,9 +81,7 @@ class Processor:
             batch_size=None,
             batch_format="pyarrow",
             compute=pool,
-            max_restarts=-1,
-            max_task_retries=-1,
-            **ray_runtime.actor_options(self._resources),
+            **ray_runtime.reservation(self._resources),
         )
 
 
@@ -103,13 +102,13 @@ class Worker:
         from jetstream_pt.service import Service
 
         self._params, self._rows, self._seed = params, rows, engine.seed
-        self._failure: JetstreamError | None = None
+        self.failure: JetstreamError | None = None
         try:
             self.service = Service(in_a_pool(engine, neighbours))
             self.service.samplers.resolve(params, jetstream=False)
         except JetstreamError as error:
             # From here Ray would report only that an actor died. From a batch it passes the error on.
-            self._failure = ConfigError(f"--params: {error}") if isinstance(error, InvalidRequestError) else error
+            self.failure = ConfigError(f"--params: {error}") if isinstance(error, InvalidRequestError) else error
             return
         slots = self.service.slots
         if rows_per_batch * concurrent_batches * params.n < slots:
@@ -130,8 +129,13 @@ class Worker:
         names = [kept_name(name, table.column_names) for name in table.column_names]
         return pyarrow.table([*table.columns, *answers.columns], names=[*names, *answers.column_names])
 
+    def __del__(self) -> None:
+        """Ray Data deletes a worker to stop it."""
+        if hasattr(self, "service"):
+            self.service.close()
+
     def answer(self, questions: list[Question]) -> list[Answer]:
-        if self._failure:
-            raise self._failure
+        if self.failure:
+            raise self.failure
         answers = dict(answer_rows(self.service, questions, self._params, self._rows))
         return [answers[question.number] for question in questions]

@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import json
-import math
 import re
 import typing
 from collections import deque
@@ -93,7 +92,7 @@ def _prepare(service: "Service", question: Question, defaults: SamplingParams, c
         raise InvalidRequestError(question.problem)
     columns = question.columns
     fields = {role: columns[column] for role, column in request_columns(columns, config).items()}
-    fields = {role: value for role, value in fields.items() if not _is_blank(value)}
+    fields = {role: value for role, value in fields.items() if value is not None and value != ""}
     prompt, messages, body, url = (fields.pop(role, None) for role in ("prompt", "messages", "body", "url"))
     if prompt is not None and messages is not None:
         raise InvalidRequestError(f"the row has both {config.prompt_column!r} and 'messages': keep one", "prompt")
@@ -121,11 +120,6 @@ def _prepare(service: "Service", question: Question, defaults: SamplingParams, c
     if unknown := given.keys() - PARAMETERS.keys():
         SamplingParams.from_json(dict.fromkeys(unknown))  # Refuses them, with a suggestion.
     return service.prepare(prompt, dataclasses.replace(defaults, **given) if given else defaults, add_bos=add_bos)
-
-
-def _is_blank(value: Any) -> bool:
-    """A table has no way to leave a cell out but null, NaN or empty text."""
-    return value is None or value == "" or (isinstance(value, float) and math.isnan(value))
 
 
 def _parameter(name: str, value: Any) -> Any:

@@ -34,7 +34,7 @@ def run(tmp_path):
         run.summary = run_batch(engine, BatchConfig(input=tmp_path / name, output=tmp_path / output, **flags), answerer)
         if output.endswith(".parquet"):
             return pq.read_table(tmp_path / output).to_pylist()
-        return [json.loads(line) for line in (tmp_path / output).read_text().splitlines()]
+        return [json.loads(line) for line in (tmp_path / output).read_text("utf-8").splitlines()]
 
     return run
 
@@ -86,7 +86,8 @@ def test_a_legacy_encoding_is_named_and_can_be_given(run):
         ('{"other": "\\ud83d"}', "no 'prompt'"),
         ('{"prompt": "refuse"}', "refused"),
         ('{"prompt": "a", "messages": []}', "both"),
-        ('{"prompt": "a", "temperature": Infinity}', "temperature must be"),
+        ('{"prompt": "a\0"}', "NUL character"),
+        ('{"prompt": "a", "temperature": NaN}', "temperature must be"),
         ('{"prompt": "a", "sampling_params": {"temprature": 1}}', "did you mean 'temperature'"),
         ('{"prompt": "a", "x": ' + "[" * 200 + "]" * 200 + "}", "more than 100 levels"),
         ("[" * 4000, "cannot be read|not JSON"),
@@ -140,7 +141,7 @@ def test_a_bad_file_is_refused_before_the_engine_starts(run, tmp_path, name, dat
             {"Max Tokens": " 8 ", "top-p": "0,5", "ignoreEos": "TRUE"},
             {"max_tokens": 8, "top_p": 0.5, "ignore_eos": True},
         ),
-        ({"max_tokens": 8.0, "seed": float("nan"), "temperature": ""}, {"max_tokens": 8}),
+        ({"max_tokens": 8.0, "seed": None, "temperature": ""}, {"max_tokens": 8}),
         ({"stop": '["a", "b"]', "logit_bias": '{"5": 1}'}, {"stop": ["a", "b"], "logit_bias": {"5": 1}}),
         ({"stop": "[end]", "sampling_params": {"n": 2, "top_k": None}}, {"stop": ["[end]"], "n": 2}),
     ],

@@ -1,0 +1,132 @@
+"""Ray Data on one replica against the bare engine, over slots and (rows per batch, concurrent batches)."""
+
+import dataclasses
+import json
+import statistics
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from jetstream_pt.cli.flags import parse
+from jetstream_pt.cli.main import run_script
+from jetstream_pt.cluster.ray_runtime import ray_session
+from jetstream_pt.config import EngineConfig, Settings, setting
+from jetstream_pt.offline.ray_data import Processor, Worker
+from jetstream_pt.offline.rows import Question, answer_rows
+from jetstream_pt.offline.settings import RowConfig
+from jetstream_pt.params import SamplingParams
+
+PARAMS = SamplingParams(ignore_eos=True, temperature=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep(Settings):
+    """What to measure. Engine start-up is never timed."""
+
+    slots: tuple[int, ...] = setting((8, 32), "Slots of the engine. Repeatable.")
+    cell: tuple[str, ...] = setting(
+        ("bare", "default", "4x1", "32x1", "4x8", "giant"), "bare, default, giant or ROWSxBATCHES. Repeatable."
+    )
+    rounds: int = setting(1, "Times to go through the cells; the median is reported.", low=0)
+    rows: int = setting(256, "Rows in the dataset.", low=1)
+    results: str = setting("", "JSON Lines file that readings are added to, and that the report then covers.")
+    plot: str = setting("", "Image to write.")
+
+
+class TimedWorker(Worker):
+    def __call__(self, table):
+        started = time.time()
+        answered = super().__call__(table)
+        return answered.append_column("started", [[started] * len(answered)])
+
+
+def make_rows(count: int, seed: int) -> list[dict]:
+    """Log-normal answer lengths. Only the prompts differ by seed, so that no run finds another's pages."""
+    lengths = np.clip(np.random.default_rng(0).lognormal(np.log(12), 0.8, count), 1, 64).astype(int)
+    prompts = np.random.default_rng(seed).integers(32, 256, (count, 4))
+    return [{"prompt": ids.tolist(), "max_tokens": int(n)} for ids, n in zip(prompts, lengths, strict=True)]
+
+
+def bare(service, rows: list[dict]) -> float:
+    started = time.time()
+    answers = answer_rows(service, [Question(*each) for each in enumerate(rows)], PARAMS, RowConfig())
+    return sum(answer["completion_tokens"] for _, answer in answers) / (time.time() - started)
+
+
+def on_ray(engine: EngineConfig, rows: list[dict], cell: str) -> float:
+    """From the first batch reaching the replica to the last answer reaching the driver."""
+    import ray.data
+
+    shape = {"default": (None, None), "giant": (len(rows), 1)}.get(cell) or map(int, cell.split("x"))
+    sizes = dict(zip(("rows_per_batch", "concurrent_batches"), shape, strict=True))
+    dataset = ray.data.from_items(rows, override_num_blocks=1)
+    dataset = Processor(params=PARAMS, **sizes, **dataclasses.asdict(engine)).apply(dataset, TimedWorker)
+    tokens, started, ended = 0, float("inf"), 0.0
+    for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+        tokens += sum(table["completion_tokens"].to_pylist())
+        started, ended = min(started, table["started"][0].as_py()), time.time()
+    return tokens / (ended - started)
+
+
+def measure(sweep: Sweep, engine: EngineConfig):
+    from jetstream_pt.service import Service
+
+    with ray_session():
+        import ray.data
+
+        ray.data.DataContext.get_current().enable_progress_bars = False
+        for slots in sweep.slots:
+            sized = dataclasses.replace(engine, batch_size=slots)
+            service = Service(sized) if "bare" in sweep.cell else None
+            for seed, cell in enumerate(sweep.cell * sweep.rounds):
+                rows = make_rows(sweep.rows, seed)
+                rate = bare(service, rows) if cell == "bare" else on_ray(sized, rows, cell)
+                yield {"version": 1, "slots": slots, "cell": cell, "tokens_per_second": rate}
+            if service:
+                service.close()
+
+
+def report(readings: list[dict], image: str) -> None:
+    rates: dict[int, dict[str, list[float]]] = {}
+    for reading in readings:
+        rates.setdefault(reading["slots"], {}).setdefault(reading["cell"], []).append(reading["tokens_per_second"])
+    print("| Slots | Rows x batches | Tokens/s | Of bare | Readings |\n|---:|---|---:|---:|---|")
+    for slots, cells in sorted(rates.items()):
+        for cell, values in cells.items():
+            rate = statistics.median(values)
+            share = f"{rate / statistics.median(cells['bare']):.0%}" if "bare" in cells else ""
+            print(f"| {slots} | {cell} | {rate:.0f} | {share} | {' '.join(f'{value:.0f}' for value in values)} |")
+    if image:
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(4 * len(rates), 3), layout="constrained")
+        panels = figure.subplots(1, len(rates), sharey=True, squeeze=False)[0]
+        for axes, (slots, cells) in zip(panels, sorted(rates.items()), strict=True):
+            medians = {cell: statistics.median(values) for cell, values in cells.items()}
+            order = sorted(medians, key=lambda cell: (cell == "bare", cell == "default", medians[cell]))
+            colours = [{"bare": "grey", "default": "C1"}.get(cell, "C0") for cell in order]
+            axes.bar_label(axes.bar(order, [medians[cell] for cell in order], color=colours), fmt="%.0f")
+            axes.set(title=f"{slots} slots", xlabel="rows per batch x concurrent batches")
+            axes.margins(y=0.1)
+        panels[0].set_ylabel("generated tokens/s")
+        figure.savefig(image, dpi=110)
+
+
+def main(argv: list[str]) -> int:
+    sweep, engine = parse(argv, Sweep, EngineConfig)
+    path = Path(sweep.results) if sweep.results else None
+    readings = list(map(json.loads, path.read_text().splitlines())) if path and path.exists() else []
+    for reading in measure(sweep, engine) if sweep.rounds else ():
+        readings.append(reading)
+        if path:
+            with path.open("a") as file:
+                print(json.dumps(reading), file=file)
+    report(readings, sweep.plot)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(run_script(main, __doc__))
