@@ -63,15 +63,14 @@ class Ours:
     def _fill_pool(self) -> None:
         """Copies one real page over all the others, in place, so that the pages that `decode` skips are not blank."""
         import jax
-        import jax.numpy as jnp
 
         sizes, network = self._service.sizes, self._runner.network
         self.prefill(1, sizes.page_size)
 
         @partial(jax.jit, donate_argnums=0)
         def spread(pages: jax.Array, page: jax.Array) -> jax.Array:
-            by_layer = pages.reshape(-1, sizes.pages, *pages.shape[1:])
-            return jnp.where(by_layer == 0, page[:, None], by_layer).reshape(pages.shape)
+            # A broadcast would go through a second pool, and show in the peak memory.
+            return jax.lax.fori_loop(0, len(pages), lambda i, pages: pages.at[i].set(page[i // sizes.pages]), pages)
 
         def fill(pages: jax.Array) -> jax.Array:
             written = 1 + int(np.asarray(pages[1 : sizes.pages]).reshape(sizes.pages - 1, -1).any(axis=1).argmax())

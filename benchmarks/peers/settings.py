@@ -19,10 +19,10 @@ class Cell(NamedTuple):
 
 
 CELLS = {
-    "decode_1": Cell("Decode, 1 stream", 1, 128, steps=16),
-    "decode_4": Cell("Decode, 4 streams", 4, 128, steps=8),
-    "decode_32": Cell("Decode, 32 streams", 32, 128, steps=3),
-    "decode_long": Cell("Decode, 8 streams at 2,048", 8, 2048, steps=2),
+    "decode_1": Cell("Decode, 1 stream", 1, 128, steps=32),
+    "decode_4": Cell("Decode, 4 streams", 4, 128, steps=12),
+    "decode_32": Cell("Decode, 32 streams", 32, 128, steps=4),
+    "decode_long": Cell("Decode, 8 streams at 2,048", 8, 2048, steps=3),
     "prefill_1": Cell("Prefill, 1 x 64", 1, 64),
     "prefill_4": Cell("Prefill, 4 x 32", 4, 32),
     "prefill_32": Cell("Prefill, 32 x 16", 32, 16),

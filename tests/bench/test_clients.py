@@ -1,6 +1,7 @@
-"""The serving client against stand-ins for other people's servers. tests/cli runs it against ours."""
+"""The serving client against our server, and against stand-ins for other people's."""
 
 import json
+import re
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import pytest
 
 from jetstream_pt.cli.main import main
 from jetstream_pt.serving.proto import jetstream_pb2, jetstream_pb2_grpc
+from tests.serving.support import server_process
 
 SYNTHETIC = "--dataset synthetic --num-prompts 3 --length-sigma 0 --median-input-length 6 --median-output-length 2"
 WORD = 'data: {"choices": [{"text": "a"}]}\r\n\r\n'
@@ -63,6 +65,24 @@ def openai():
     yield server
     server.shutdown()
     server.server_close()
+
+
+def test_both_protocols_get_the_same_answers_from_our_server(folder, tmp_path, capsys):
+    records = [{"input": f"question {'?' * n}", "output": "\x01" * (4 + n)} for n in range(3)]
+    (tmp_path / "data.json").write_text(json.dumps(records))
+    common = f"""bench --dataset openorca --dataset-path data.json --tokenizer {folder} --use-chat-template --api-key k
+        --temperature 0 --ignore-eos --max-concurrency 2 --warmup-first --save-request-outputs
+        --request-outputs-file-path out.json""".split()
+    answers = []
+    with server_process(folder, tmp_path / "log", "--api_key=k") as (_, banner):
+        port, url = re.search(r"gRPC +\S+:(\d+)", banner)[1], re.search(r"HTTP +(\S+)", banner)[1]
+        for server in (f"--port={port}", f"--base-url={url}"):
+            assert main([*common, server]) == 0
+            assert "Total generated tokens: 15\n" in capsys.readouterr().out
+            rows = json.loads((tmp_path / "out.json").read_text())
+            answers.append({row["sample_idx"]: row["generated_text"] for row in rows})
+            assert main([*common, server, "--api-key=wrong"]) == 1
+    assert answers[0] == answers[1] and len(answers[0]) == 3 and any(answers[0].values())
 
 
 def test_upstreams_command_line_and_files(jetstream, tmp_path, capsys):
