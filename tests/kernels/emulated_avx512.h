@@ -12,9 +12,25 @@
 
 #define JPT_AVX512 1
 
+// Out of line, or the tiles take many minutes to compile.
+template <auto Intrinsic, class... Vectors>
+__attribute__((noinline)) auto Outlined(Vectors... vectors) {
+  return Intrinsic(vectors...);
+}
+#undef _mm512_dpbusd_epi32
+#define _mm512_dpbusd_epi32 Outlined<simde_mm512_dpbusd_epi32>
+#undef _mm512_dpwssd_epi32
+#define _mm512_dpwssd_epi32 Outlined<simde_mm512_dpwssd_epi32>
+#undef _mm512_fmadd_ps
+#define _mm512_fmadd_ps Outlined<simde_mm512_fmadd_ps>
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 Outlined<simde_mm512_madd_epi16>
+#undef _mm512_maddubs_epi16
+#define _mm512_maddubs_epi16 Outlined<simde_mm512_maddubs_epi16>
+
 // Two that SIMDe 0.7 lacks.
 template <class Narrow, class From>
-inline __m512i Widen(From from) {
+__attribute__((noinline)) __m512i Widen(From from) {
   typedef Narrow Source __attribute__((vector_size(sizeof(From))));
   typedef int32_t Wide __attribute__((vector_size(64)));
   return __m512i(__builtin_convertvector(Source(from), Wide));

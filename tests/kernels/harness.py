@@ -20,16 +20,12 @@ from jetstream_pt.kernels.cpu.backend import CpuBackend
 from jetstream_pt.kernels.reference import ReferenceBackend
 
 DRIVER = os.environ.get("JETSTREAM_PT_KERNEL_DRIVER")
-NATIVE = ["driver"] if DRIVER else [name for name in library.INSTRUCTION_SETS if library.load(name)]
-BACKENDS = NATIVE if DRIVER else [*NATIVE, "reference"]
-
-every_backend = pytest.mark.parametrize("backend", BACKENDS)
-every_native = pytest.mark.parametrize("backend", NATIVE)
-best_native = pytest.mark.parametrize("backend", NATIVE[:1])
 
 
 class Driver:
     """A `Library` whose kernels run in another process."""
+
+    instruction_set = "driver"
 
     def __init__(self, command):
         self.process = subprocess.Popen(shlex.split(command), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
@@ -68,11 +64,22 @@ class Driver:
         return jax.pure_callback(run, list(results), *inputs, vmap_method="sequential")
 
 
+if DRIVER:  # Before any test is collected, when this module is given to pytest as a plugin.
+    library.INSTRUCTION_SETS, library.load = ("driver",), {"driver": Driver(DRIVER)}.get
+
+NATIVE = [name for name in library.INSTRUCTION_SETS if library.load(name)]
+BACKENDS = NATIVE if DRIVER else [*NATIVE, "reference"]
+
+every_backend = pytest.mark.parametrize("backend", BACKENDS)
+every_native = pytest.mark.parametrize("backend", NATIVE)
+best_native = pytest.mark.parametrize("backend", NATIVE[:1])
+
+
 @functools.cache
 def make_backend(name):
     if name == "reference":
         return ReferenceBackend()
-    return CpuBackend(Driver(DRIVER) if name == "driver" else library.load(name))
+    return CpuBackend(library.load(name))
 
 
 def make_target(backend, dtype=np.float32, devices=1):
@@ -120,9 +127,9 @@ def make_spans(pieces, table, page_size, bucket):
     return kernels.Spans(positions, span_of, destinations, starts, lengths, pages, *counts)
 
 
-def through_int8(x):
-    """float32 vectors as they come back from int8 with a scale each."""
-    largest = np.abs(x).max(-1, keepdims=True)
+def through_int8(x, pairs=False):
+    """float32 vectors as they come back from int8 with a scale each, which may have to cover sums of neighbours."""
+    largest = np.abs(np.concatenate([x, x[..., ::2] + x[..., 1::2]], -1) if pairs else x).max(-1, keepdims=True)
     return np.rint(x * (np.float32(127) / np.maximum(largest, np.float32(1e-30)))) * (largest / np.float64(127))
 
 

@@ -16,6 +16,7 @@ from setup import ARM, AVX2, FLAGS, FOLDER, HEADERS, is_stale
 
 HERE = Path(__file__).parent
 TESTS = [HERE / f"test_{name}.py" for name in ("linear", "attention", "matrix")]
+TESTS.append(HERE.parent / "sampling/test_vocab_kernels.py")
 
 
 class Variant(NamedTuple):
@@ -24,14 +25,15 @@ class Variant(NamedTuple):
     launcher: str = ""
 
 
-CHECKED = ["-O1", "-g1", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
-AVX512 = [*AVX2, "-O1", "-Wno-psabi", "-include", str(HERE / "emulated_avx512.h")]
+QUICK = ["-O1", "-g1", "-DJPT_UNROLL="]  # Unrolled tiles compile slowly with instrumentation.
+CHECKED = [*QUICK, "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+AVX512 = [*AVX2, *QUICK, "-Wno-psabi", "-include", str(HERE / "emulated_avx512.h")]
 VARIANTS = {
     "address": Variant([*AVX2, *CHECKED]),
-    "thread": Variant([*AVX2, "-O1", "-g1", "-fsanitize=thread"], launcher="env TSAN_OPTIONS=halt_on_error=1"),
+    "thread": Variant([*AVX2, *QUICK, "-fsanitize=thread"], launcher="env TSAN_OPTIONS=halt_on_error=1"),
     "avx512": Variant(AVX512),
     "avx512vnni": Variant([*AVX512, "-DJPT_VNNI=1"]),
-    "generic": Variant(["-U__SSE2__"]),
+    "generic": Variant([*QUICK, "-U__SSE2__"]),
     "neon": Variant(["-static"], "aarch64-linux-gnu-g++", "qemu-aarch64 -cpu cortex-a72"),
     "dotprod": Variant(["-static", *ARM["dotprod"]], "aarch64-linux-gnu-g++", "qemu-aarch64 -cpu neoverse-n1"),
 }

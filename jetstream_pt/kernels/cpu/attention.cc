@@ -19,7 +19,7 @@ constexpr Size kSegment = 256;
 constexpr Size kBundleRows = 24;
 constexpr int kSums = kRegisters * 3 / 4;  // Registers given to sums.
 constexpr int kMaxRows = 6;
-constexpr Size kLookahead = 2;  // Tiles. Pages lie anywhere, so the processor cannot guess the next one.
+constexpr Size kLookahead = 2;                 // Tiles. Pages lie anywhere, so the processor cannot guess the next one.
 constexpr double kLog2E = 1.4426950408889634;  // Scores are kept in base 2.
 constexpr int kTileVectors = kTile / kLanes;
 
@@ -54,7 +54,8 @@ class Attention {
         first_page_(call.Scalar(9, "the layer's first page", 0, pool_.shape[0] - pages_)),
         group_(q_.shape[1] / k_.shape[1]),
         out_(call.Output<float>(0, {q_.shape[0], q_.shape[1]})) {
-    if (!group_ || q_.shape[1] % k_.shape[1]) Fail("queries of width %d do not fit keys of %d", int(q_.shape[1]), int(k_.shape[1]));
+    if (!group_ || q_.shape[1] % k_.shape[1])
+      Fail("queries of width %d do not fit keys of %d", int(q_.shape[1]), int(k_.shape[1]));
     InRange("the rotation's width", rotation_.shape[1], 0, head_dim_);
     if (kQuantized) scales_ = call.Output<float>(2, {pool_.shape[0], kv_heads_, page_tiles_, 2, kTile}).data;
   }
@@ -66,7 +67,7 @@ class Attention {
     for (const Bundle& bundle : bundles) pieces += bundle.segments;
     // With few bundles, as when one stream decodes, the threads share out segments instead.
     const Size count = bundles.size();
-    count < 4 * ThreadCount() && pieces > count ? RunBySegment(bundles) : RunByBundle(bundles);
+    count<4 * ThreadCount() && pieces> count ? RunBySegment(bundles) : RunByBundle(bundles);
   }
 
  private:
@@ -117,7 +118,8 @@ class Attention {
     const float* table = rotation_.Row(token);
     for (Size i = 0; i < half; i += kLanes) {
       const Size n = half - i;
-      const Floats a = Load(x + i, n), b = Load(x + half + i, n), cos = Load(table + i, n), sin = Load(table + half + i, n);
+      const Floats a = Load(x + i, n), b = Load(x + half + i, n), cos = Load(table + i, n),
+                   sin = Load(table + half + i, n);
       Store(out + i, a * cos - b * sin, n);
       Store(out + half + i, b * cos + a * sin, n);
     }
@@ -163,7 +165,8 @@ class Attention {
     constexpr int kHeld = std::min(R, V), kStreamed = std::max(R, V);
     for (Size i = begin; i < end; ++i) {
       Floats held[kHeld];
-      JPT_UNROLL for (int j = 0; j < kHeld; ++j) held[j] = R < V ? Splat(a[j * a_stride + i]) : b(i, j);
+      JPT_UNROLL for (int j = 0; j < kHeld; ++j)
+        held[j] = R < V ? Splat(a[j * a_stride + i]) : b(i, j);
       JPT_UNROLL for (int k = 0; k < kStreamed; ++k) {
         const Floats other = R < V ? b(i, k) : Splat(a[k * a_stride + i]);
         JPT_UNROLL for (int j = 0; j < kHeld; ++j) {
@@ -177,14 +180,17 @@ class Attention {
   // Scores of R queries for keys [begin, end) of a segment, rounded out to whole tiles. Few rows take several
   // tiles at once, to have enough independent sums.
   template <int R>
-  __attribute__((noinline)) void Score(const float* queries, const Size* tiles, Size begin, Size end, float* scores) const {
+  __attribute__((noinline)) void Score(const float* queries, const Size* tiles, Size begin, Size end,
+                                       float* scores) const {
     constexpr int N = std::clamp(kSums / (R * kTileVectors), 1, 2), V = N * kTileVectors;
     const Size last = (end - 1) / kTile;
     for (Size tile = begin / kTile; tile <= last; tile += N) {
       const T *keys[N], *ahead[N];
-      for (int n = 0; n < N; ++n) keys[n] = Keys(tiles[std::min(tile + n, last)]), ahead[n] = Keys(tiles[tile + n + kLookahead]);
+      for (int n = 0; n < N; ++n)
+        keys[n] = Keys(tiles[std::min(tile + n, last)]), ahead[n] = Keys(tiles[tile + n + kLookahead]);
       Floats sums[R][V];
-      JPT_UNROLL for (int i = 0; i < R * V; ++i) sums[i / V][i % V] = Floats{};
+      JPT_UNROLL for (int i = 0; i < R * V; ++i)
+        sums[i / V][i % V] = Floats{};
       Accumulate(sums, queries, depth_, 0, head_dim_, [&](Size i, int v) {
         if (v % kTileVectors == 0) Prefetch(ahead[v / kTileVectors] + i * kTile, 0);
         return Load(keys[v / kTileVectors] + i * kTile + v % kTileVectors * kLanes);
@@ -193,7 +199,8 @@ class Attention {
         if (tile + v / kTileVectors > last) break;
         Floats scale = Splat(scale_);
         if (kQuantized) scale *= Load(scales_ + 2 * tiles[tile + v / kTileVectors] * kTile + v % kTileVectors * kLanes);
-        JPT_UNROLL for (int r = 0; r < R; ++r) Store(scores + r * kSegment + tile * kTile + v * kLanes, sums[r][v] * scale);
+        JPT_UNROLL for (int r = 0; r < R; ++r)
+          Store(scores + r * kSegment + tile * kTile + v * kLanes, sums[r][v] * scale);
       }
     }
   }
@@ -207,7 +214,8 @@ class Attention {
     Floats tops = Splat(std::numeric_limits<float>::lowest()), totals{};
     for (Size i = begin; i < end; i += kTile) {
       Floats highest = Load(scores + i);
-      JPT_UNROLL for (int j = kLanes; j < kTile; j += kLanes) highest = Max(highest, Load(scores + i + j));
+      JPT_UNROLL for (int j = kLanes; j < kTile; j += kLanes)
+        highest = Max(highest, Load(scores + i + j));
       tops = Max(tops, highest);
     }
     const float top = MaxOf(tops);
@@ -223,20 +231,24 @@ class Attention {
 
   // Weighted sums of the values [begin, end) for R queries, V vectors at a time from feature `from`.
   template <int R, int V>
-  __attribute__((noinline)) void Mix(const float* weights, const Size* tiles, Size begin, Size end, Size from, float* parts) const {
+  __attribute__((noinline)) void Mix(const float* weights, const Size* tiles, Size begin, Size end, Size from,
+                                     float* parts) const {
     const Size depth = depth_;
     for (; from + V * kLanes <= depth; from += V * kLanes) {
       Floats sums[R][V];
-      JPT_UNROLL for (int i = 0; i < R * V; ++i) sums[i / V][i % V] = Floats{};
+      JPT_UNROLL for (int i = 0; i < R * V; ++i)
+        sums[i / V][i % V] = Floats{};
       for (Size tile = begin / kTile, at = tile * kTile; at < end; ++tile, at += kTile) {
         const T *values = Values(tiles[tile]) + from, *ahead = Values(tiles[tile + kLookahead]) + from * kTile;
-        Accumulate(sums, weights + at, kSegment, std::max<Size>(begin - at, 0), std::min(end - at, kTile), [&](Size i, int v) {
-          if (v * kLanes * sizeof(T) % 64 == 0) Prefetch(ahead + (i * V + v) * kLanes, 0);
-          return Load(values + i * depth + v * kLanes);
-        });
+        Accumulate(sums, weights + at, kSegment, std::max<Size>(begin - at, 0), std::min(end - at, kTile),
+                   [&](Size i, int v) {
+                     if (v * kLanes * sizeof(T) % 64 == 0) Prefetch(ahead + (i * V + v) * kLanes, 0);
+                     return Load(values + i * depth + v * kLanes);
+                   });
       }
       JPT_UNROLL for (int r = 0; r < R; ++r) {
-        JPT_UNROLL for (int v = 0; v < V; ++v) Store(parts + r * PartSize() + from + v * kLanes, sums[r][v]);
+        JPT_UNROLL for (int v = 0; v < V; ++v)
+          Store(parts + r * PartSize() + from + v * kLanes, sums[r][v]);
       }
     }
     if constexpr (V > 1) {
@@ -269,7 +281,8 @@ class Attention {
         Score<R>(queries + row * depth_, tiles, begin, end, scores);
         for (Size r = 0; r < R; ++r) {
           const Size position = Position(b, row + r);
-          Soften(scores + r * kSegment, tiles, begin, end, Oldest(position) - base, position - base, part + r * PartSize());
+          Soften(scores + r * kSegment, tiles, begin, end, Oldest(position) - base, position - base,
+                 part + r * PartSize());
         }
         Mix<R, V>(scores, tiles, begin, end, 0, part);
       });
@@ -286,13 +299,15 @@ class Attention {
       }
       const float top = std::max(states[depth_], parts[depth_]);
       const Floats keep = Exp2(Splat(states[depth_] - top)), add = Exp2(Splat(parts[depth_] - top));
-      for (Size i = 0; i < depth_; i += kLanes) Store(states + i, MulAdd(Load(parts + i), add, Load(states + i) * keep));
+      for (Size i = 0; i < depth_; i += kLanes)
+        Store(states + i, MulAdd(Load(parts + i), add, Load(states + i) * keep));
       states[depth_] = top, states[depth_ + 1] = parts[depth_ + 1] * add[0] + states[depth_ + 1] * keep[0];
     }
   }
 
   void LoadQueries(const Bundle& b, float* queries) const {
-    for (Size row = 0; row < b.rows; ++row) Rotate(&q_[Offset(b, row)], (b.first_row + row) / group_, queries + row * depth_);
+    for (Size row = 0; row < b.rows; ++row)
+      Rotate(&q_[Offset(b, row)], (b.first_row + row) / group_, queries + row * depth_);
   }
 
   // Folds parts(0), parts(1), ... for the bundle's segments, and writes its results.
@@ -322,7 +337,8 @@ class Attention {
   void RunBySegment(const std::vector<Bundle>& bundles) const {
     std::vector<Size> firsts{0};
     Size size = 0;
-    for (const Bundle& b : bundles) firsts.push_back(firsts.back() + b.segments), size = std::max(size, b.rows * PartSize());
+    for (const Bundle& b : bundles)
+      firsts.push_back(firsts.back() + b.segments), size = std::max(size, b.rows * PartSize());
     const Scratch<float> parts(firsts.back() * size);
     ParallelFor(firsts.back(), 1, [&](Size begin, Size end) {
       const Scratch<float> queries(size);
@@ -334,7 +350,8 @@ class Attention {
     });
     ParallelFor(bundles.size(), 4, [&](Size begin, Size end) {
       const Scratch<float> states(size);
-      for (Size i = begin; i < end; ++i) Finish(bundles[i], states, [&](Size j) { return parts + (firsts[i] + j) * size; });
+      for (Size i = begin; i < end; ++i)
+        Finish(bundles[i], states, [&](Size j) { return parts + (firsts[i] + j) * size; });
     });
   }
 

@@ -113,8 +113,8 @@ struct Kernel {
 };
 
 // JPT_KERNEL(name) { ... } defines a kernel that takes `call`, and registers it.
-#define JPT_KERNEL(name)                                     \
-  static void Run_##name(const ::jpt::Call& call);           \
+#define JPT_KERNEL(name)                                       \
+  static void Run_##name(const ::jpt::Call& call);             \
   static const ::jpt::Kernel kernel_##name(#name, Run_##name); \
   static void Run_##name(const ::jpt::Call& call)
 

@@ -11,9 +11,10 @@ constexpr Size kMaxWidth = 1 << 28;
 Weights::Weights(const Call& call, Size first_input, Size first_number, Size which, Size inputs) : inputs(inputs) {
   const Size input = first_input + 3 * which, number = first_number + 4 * which;
   outputs = call.Integer(number, "the number of outputs", 1, kMaxWidth);
-  format = {call.Integer(number + 1, "the bits of a weight", 4, 32), call.Integer(number + 2, "the block", 0, kMaxWidth),
-            call.Number(number + 3) != 0};
-  if (32 % format.bits || format.block % kChunk) Fail("no format has %d bits in blocks of %d", int(format.bits), int(format.block));
+  format = {call.Integer(number + 1, "the bits of a weight", 4, 32),
+            call.Integer(number + 2, "the block", 0, kMaxWidth), call.Number(number + 3) != 0};
+  if (32 % format.bits || format.block % kChunk)
+    Fail("no format has %d bits in blocks of %d", int(format.bits), int(format.block));
   panels = CeilDiv(outputs, kPanel);
   words = RoundUp(InRange("the number of inputs", inputs, 1, kMaxWidth), kChunk) * format.bits / 32;
   blocks = format.block ? CeilDiv(inputs, format.block) : 1;
@@ -72,9 +73,8 @@ JPT_KERNEL(experts) {
 
   const Scratch<float> gates(rows * hidden), ups(rows * hidden), results(rows * down.outputs);
   Multiply(x.data, sources.data(), runs, {{&gate, gates}, {&up, ups}});
-  ParallelFor(rows * hidden, 4096, [&](Size begin, Size end) {
-    Gate(gates + begin, ups + begin, gelu, end - begin, gates + begin);
-  });
+  ParallelFor(rows * hidden, 4096,
+              [&](Size begin, Size end) { Gate(gates + begin, ups + begin, gelu, end - begin, gates + begin); });
   Multiply(gates, nullptr, runs, {{&down, results}});
   ParallelFor(live, 4, [&](Size begin, Size end) {
     for (Size token = begin; token < end; ++token) {

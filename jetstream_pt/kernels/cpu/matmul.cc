@@ -55,7 +55,8 @@ class Multiplier {
     for (Size i = 0; i < num_products; ++i) panels += products[i].weights->panels;
     const Size tasks = blocks_.size() * panels;
     // Claims should fill a lone tile's streams, as long as every thread gets some.
-    const Size streams = std::min<Size>({kMaxStreams, kTileRows * Size(blocks_.size()) / std::max<Size>(rows_, 1), tasks / ThreadCount()});
+    const Size streams = std::min<Size>(
+        {kMaxStreams, kTileRows * Size(blocks_.size()) / std::max<Size>(rows_, 1), tasks / ThreadCount()});
     ParallelFor(tasks, std::max(streams, kMinTaskWeights / (width_ * kPanel)), [&](Size begin, Size end) {
       while (begin < end) {
         const Product* product = products;
@@ -76,7 +77,8 @@ class Multiplier {
     const Rows* tiles = &tiles_[block.first];
     const Size end = panel + count;
     const auto run = [&](auto r, auto p, Size row, Size stride, Lookahead ahead) {
-      Tile<Scheme, r, p>(prepared_ + row * width_, groups_ + row * cuts_.groups, cuts_, w, block.matrix, panel, stride, ahead, product.out + row * w.outputs);
+      Tile<Scheme, r, p>(prepared_ + row * width_, groups_ + row * cuts_.groups, cuts_, w, block.matrix, panel, stride,
+                         ahead, product.out + row * w.outputs);
     };
     if (block.count == 1) {
       // A lone tile with registers to spare takes several panels at once.
@@ -106,26 +108,25 @@ class Multiplier {
 };
 
 template <class Scheme>
-void MultiplyAs(const float* x, const Size* sources, const std::vector<Rows>& runs, const Product* products, Size count) {
+void MultiplyAs(const float* x, const Size* sources, const std::vector<Rows>& runs, const Product* products,
+                Size count) {
   Multiplier<Scheme>(x, sources, runs, *products->weights).Run(products, count);
 }
 
 auto Choose(const Format& format) {
   if (format.bits == 32) return MultiplyAs<Float32>;
   if (format.bits == 16) return MultiplyAs<Half>;
-  // Without a byte dot product that cannot overflow, int8 activations travel as int16, at no extra cost.
-  if constexpr (kQuads == Quads::kSigned || kQuads == Quads::kUnsigned) {
-    if (format.int8_activations && format.bits == 8) return MultiplyAs<Int8By8>;
-  }
+  // Without a byte dot product, int8 activations travel as int16.
   if constexpr (kQuads != Quads::kNone) {
-    if (format.int8_activations && format.bits == 4) return MultiplyAs<Int4By8>;
+    if (format.int8_activations) return format.bits == 8 ? MultiplyAs<Int8By8> : MultiplyAs<Int4By8>;
   }
   return format.bits == 8 ? MultiplyAs<Int8By16> : MultiplyAs<Int4By16>;
 }
 
 }  // namespace
 
-void Multiply(const float* x, const Size* sources, const std::vector<Rows>& runs, const std::vector<Product>& products) {
+void Multiply(const float* x, const Size* sources, const std::vector<Rows>& runs,
+              const std::vector<Product>& products) {
   if (runs.empty()) return;
   // Neighbours of one format share their prepared activations and a parallel loop.
   for (size_t begin = 0, end = 0; begin < products.size(); begin = end) {

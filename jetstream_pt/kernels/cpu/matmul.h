@@ -1,9 +1,9 @@
 // Products with packed weights.
 //
 // A matrix is cut into panels of kPanel outputs. A panel is [words][kPanel] of uint32, each word holding
-// consecutive inputs of one output: one float32, two bfloat16, four 8-bit values plus 128, or eight 4-bit values plus 8 (the first
-// four in the bytes' low halves). So a vector lane is an output, and no sum ever crosses lanes. Inputs are padded
-// with zeros to whole chunks. Scales are [panels][blocks][kPanel].
+// consecutive inputs of one output: one float32, two bfloat16, four 8-bit values plus 128, or eight 4-bit values plus 8
+// (the first four in the bytes' low halves). So a vector lane is an output, and no sum ever crosses lanes. Inputs are
+// padded with zeros to whole chunks. Scales are [panels][blocks][kPanel].
 #pragma once
 
 #include <vector>

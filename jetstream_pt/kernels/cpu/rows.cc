@@ -43,9 +43,8 @@ JPT_KERNEL(gate) {
   const auto out = call.Output<float>(0, {gate.shape[0], gate.shape[1]});
   const Size live = call.Scalar(2, "the number of live rows", 0, gate.shape[0]);
   const bool gelu = call.Number(0) != 0;
-  ParallelFor(live * gate.shape[1], kGrain, [&](Size begin, Size end) {
-    Gate(&gate[begin], &up[begin], gelu, end - begin, &out[begin]);
-  });
+  ParallelFor(live * gate.shape[1], kGrain,
+              [&](Size begin, Size end) { Gate(&gate[begin], &up[begin], gelu, end - begin, &out[begin]); });
 }
 
 // x, live. Numbers: the cap.

@@ -26,7 +26,9 @@
 #endif
 
 #define JPT_INLINE inline __attribute__((always_inline))
+#if !defined(JPT_UNROLL)
 #define JPT_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace jpt {
 
@@ -68,7 +70,8 @@ JPT_INLINE Floats Splat(float x) { return x - Floats{}; }
 JPT_INLINE Floats ToFloats(Ints x) { return __builtin_convertvector(x, Floats); }
 JPT_INLINE Ints Iota() {
   Ints lanes{};
-  JPT_UNROLL for (int i = 0; i < kLanes; ++i) lanes[i] = i;
+  JPT_UNROLL for (int i = 0; i < kLanes; ++i)
+    lanes[i] = i;
   return lanes;
 }
 
@@ -185,7 +188,8 @@ JPT_INLINE Floats Exp2(Floats x) {
   x = Max(Splat(-127), x);
   const Floats shifted = x + kRounder, r = x - (shifted - kRounder);
   Floats series = Splat(0.00132647461f);  // A minimax fit on [-0.5, 0.5].
-  JPT_UNROLL for (float term : {0.0096715204f, 0.0555073377f, 0.24022242f, 0.693146978f, 1.0f}) series = MulAdd(series, r, Splat(term));
+  JPT_UNROLL for (float term : {0.0096715204f, 0.0555073377f, 0.24022242f, 0.693146978f, 1.0f})
+    series = MulAdd(series, r, Splat(term));
   return series * Floats(Words(shifted) << 23);
 }
 
@@ -215,7 +219,7 @@ enum class Quads {
   kNone,
   kSigned,
   kUnsigned,
-  kNarrow,  // Unsigned, and `sum` is two int16 a lane: room for eight rounds of 4-bit values.
+  kNarrow,  // Unsigned, and `sum` is two int16 a lane, each taking two products: room for eight rounds of 4 bits.
 };
 #if JPT_VNNI
 constexpr Quads kQuads = Quads::kUnsigned;
@@ -262,11 +266,15 @@ JPT_INLINE void WithConstant(Size n, const F& f) {
   if constexpr (Most > 1) WithConstant<Most - 1>(n, f);
 }
 
-// The largest magnitude; NaN if there is one, as magnitudes are compared by their bits.
-template <class T>
+// The largest magnitude, with kPairs also among the sums x[2i] + x[2i + 1]. Comparing bits lets NaN win.
+template <bool kPairs = false, class T>
 JPT_INLINE float Magnitude(const T* x, Size count) {
   Ints largest{};
-  for (Size i = 0; i < count; i += kLanes) largest = Max(largest, Ints(Load(x + i, count - i)) & 0x7FFFFFFF);
+  for (Size i = 0; i < count; i += kLanes) {
+    const Floats values = Load(x + i, count - i);
+    largest = Max(largest, Ints(values) & 0x7FFFFFFF);
+    if (kPairs) largest = Max(largest, Ints(values + Floats(Vector<uint64_t, kLanes / 2>(values) >> 32)) & 0x7FFFFFFF);
+  }
   const int32_t bits = MaxOf(largest);
   return LoadAs<float>(&bits);
 }

@@ -69,7 +69,9 @@ class Pool {
     job.unfinished.store(tasks, std::memory_order_relaxed);
     job.unclaimed.store(tasks);
     if (sleepers_.load()) {
-      { const std::lock_guard lock(mutex_); }
+      {
+        const std::lock_guard lock(mutex_);
+      }
       posted_.notify_all();
     }
     Help(job);

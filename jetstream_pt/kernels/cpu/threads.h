@@ -15,7 +15,8 @@ void RunRanges(Size count, Size grain, void (*run)(const void* body, Size begin,
 // call this at once. If the body throws, so does this.
 template <class Body>
 void ParallelFor(Size count, Size grain, const Body& body) {
-  RunRanges(count, grain, [](const void* f, Size begin, Size end) { (*static_cast<const Body*>(f))(begin, end); }, &body);
+  RunRanges(
+      count, grain, [](const void* f, Size begin, Size end) { (*static_cast<const Body*>(f))(begin, end); }, &body);
 }
 
 // Treats denormals as zero within a scope. XLA's threads do; a result must not depend on whose thread ran it.

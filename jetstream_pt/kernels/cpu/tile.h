@@ -42,22 +42,28 @@ struct Int8By16 {
 
 struct Int4By16 : Int8By16 {
   static constexpr int kSteps = 4, kOffset = 8;
-  static JPT_INLINE Words Expand(Words w, int step) {
-    return Words(Shorts(w) >> (step % 2 * 8 + step / 2 * 4) & 15);
-  }
+  static JPT_INLINE Words Expand(Words w, int step) { return Words(Shorts(w) >> (step % 2 * 8 + step / 2 * 4) & 15); }
 };
 
+// Adds each lane's two int16 to `sum`.
+JPT_INLINE Ints Widen(Ints sum, Ints pairs) { return DotPairs(sum, Words(pairs), Words{} + 0x00010001); }
+
+// Narrow sums hold two products of 255 only if the activations add up to at most 128, so there PrepareRow scales by
+// the largest sum of neighbours too. Beside an outlier, where precision is scarce, that costs next to nothing.
 struct Int8By8 {
   using Activation = int8_t;
   using Sum = Ints;
-  static constexpr int kSteps = 1, kOffset = kQuads == Quads::kUnsigned ? 128 : 0;
+  static constexpr int kSteps = 1, kOffset = kQuads == Quads::kSigned ? 0 : 128;
   static JPT_INLINE Words Expand(Words w, int) { return kOffset ? w : w ^ 0x80808080; }
-  static JPT_INLINE Sum Dot(Sum sum, Words w, Words x) { return DotQuads(sum, w, x); }
+  static JPT_INLINE Sum Dot(Sum sum, Words w, Words x) {
+    return kQuads == Quads::kNarrow ? Widen(sum, DotQuads(Ints{}, w, x)) : DotQuads(sum, w, x);
+  }
 };
 
 struct Int4By8 : Int8By8 {
   static constexpr int kSteps = 2, kOffset = 8;
   static JPT_INLINE Words Expand(Words w, int step) { return w >> (4 * step) & 0x0F0F0F0F; }
+  static JPT_INLINE Sum Dot(Sum sum, Words w, Words x) { return DotQuads(sum, w, x); }
 };
 
 template <class Scheme>
@@ -86,7 +92,8 @@ void PrepareRow(const float* x, const Weights& w, const Cuts& cuts, Size rows, T
   const Size inputs = w.inputs, group_size = cuts.chunks_per_group * kChunk;
   for (Size start = 0; start < inputs; start += group_size, groups += rows) {
     const Size end = std::min(inputs, start + group_size);
-    const float largest = kQuantized<Scheme> ? Magnitude(x + start, end - start) : 0;
+    constexpr bool kPairs = std::is_same_v<Scheme, Int8By8> && kQuads == Quads::kNarrow;
+    const float largest = kQuantized<Scheme> ? Magnitude<kPairs>(x + start, end - start) : 0;
     const float inverse = largest > 1e-30f ? top / largest : 0;
     Words total{};
     for (Size chunk = start; chunk < end; chunk += kChunk, out += rows * kChunk) {
@@ -121,34 +128,42 @@ struct Lookahead {
 // R rows times P panels, `stride` panels apart.
 template <class Scheme, int R, int P>
 __attribute__((noinline)) void Tile(const typename Scheme::Activation* x, const Group* groups, const Cuts& cuts,
-                                    const Weights& w, Size matrix, Size panel, Size stride, Lookahead ahead, float* out) {
+                                    const Weights& w, Size matrix, Size panel, Size stride, Lookahead ahead,
+                                    float* out) {
   using Sum = typename Scheme::Sum;
   constexpr int V = kPanelVectors, kPerWord = 4 / sizeof(*x), kWords = kChunk / kPerWord / Scheme::kSteps;
-  constexpr bool kNarrow = sizeof(*x) == 1 && kQuads == Quads::kNarrow;
+  constexpr bool kNarrow = std::is_same_v<Scheme, Int4By8> && kQuads == Quads::kNarrow;
   const Size index = matrix * w.panels + panel, values_stride = stride * w.words * kPanel;
   const uint32_t* values = w.values + index * w.words * kPanel;
   const uint32_t* const first = values;
   Size next = ahead.start, next_scale = index * w.blocks * kPanel, groups_left = 0;
   Floats totals[R][P * V], scales[P * V];
-  JPT_UNROLL for (int i = 0; i < R * P * V; ++i) totals[i % R][i / R] = scales[i / R] = Floats{};
+  JPT_UNROLL for (int i = 0; i < R * P * V; ++i)
+    totals[i % R][i / R] = scales[i / R] = Floats{};
   // Where both do not fit, the totals must give way to the sums. Letting their address escape keeps them in memory.
   if (R * P * V * 2 + 4 > kRegisters) asm volatile("" : : "r"(totals), "r"(scales) : "memory");
 
   for (Size chunks_left = cuts.chunks; chunks_left > 0; groups += R) {
     Sum sums[R][P * V];
-    JPT_UNROLL for (int i = 0; i < R * P * V; ++i) sums[i % R][i / R] = Sum{};
+    JPT_UNROLL for (int i = 0; i < R * P * V; ++i)
+      sums[i % R][i / R] = Sum{};
     Size chunks = sizeof(*x) == 1 ? 1 : std::min(chunks_left, cuts.chunks_per_group);
     chunks_left -= chunks;
     do {
       JPT_UNROLL for (int word = 0; word < kWords; ++word, values += kPanel, next += ahead.step) {
         JPT_UNROLL for (int p = 0; p < P; ++p) {
-          JPT_UNROLL for (Size line = 0; line < kPanel * 4; line += 64) Prefetch(P > 1 ? values + p * values_stride : first, (P > 1 ? kPrefetchBytes : next) + line);
+          JPT_UNROLL for (Size line = 0; line < kPanel * 4; line += 64) {
+            P > 1 ? Prefetch(values + p * values_stride, kPrefetchBytes + line) : Prefetch(first, next + line);
+          }
           JPT_UNROLL for (int step = 0; step < Scheme::kSteps; ++step) {
-            if (R * P * V + 2 * V + 2 > kRegisters) asm volatile("" : "+r"(values));  // Reload: there is no room to keep them.
+            // Without room to keep the words between steps, have them loaded again.
+            if (R * P * V + 2 * V + 2 > kRegisters) asm volatile("" : "+r"(values));
             Words operands[V];
-            JPT_UNROLL for (int v = 0; v < V; ++v) operands[v] = Scheme::Expand(LoadAs<Words>(values + p * values_stride + v * kLanes), step);
+            JPT_UNROLL for (int v = 0; v < V; ++v)
+              operands[v] = Scheme::Expand(LoadAs<Words>(values + p * values_stride + v * kLanes), step);
             JPT_UNROLL for (int r = 0; r < R; ++r) {
-              const Words inputs = Words{} + LoadAs<uint32_t>(x + r * kChunk + (word * Scheme::kSteps + step) * kPerWord);
+              const Words inputs =
+                  Words{} + LoadAs<uint32_t>(x + r * kChunk + (word * Scheme::kSteps + step) * kPerWord);
               JPT_UNROLL for (int v = 0; v < V; ++v) {
                 sums[r][p * V + v] = Scheme::Dot(sums[r][p * V + v], operands[v], inputs);
                 Pin(sums[r][p * V + v]);
@@ -170,7 +185,7 @@ __attribute__((noinline)) void Tile(const typename Scheme::Activation* x, const 
     JPT_UNROLL for (int r = 0; r < R; ++r) {
       JPT_UNROLL for (int v = 0; v < P * V; ++v) {
         if constexpr (kQuantized<Scheme>) {
-          Ints sum = kNarrow ? DotPairs(Ints{}, Words(sums[r][v]), Words{} + 0x00010001) : sums[r][v];
+          Ints sum = kNarrow ? Widen(Ints{}, sums[r][v]) : sums[r][v];
           if (Scheme::kOffset) sum += groups[r].correction;
           totals[r][v] = MulAdd(ToFloats(sum), scales[v] * groups[r].scale, totals[r][v]);
         } else {
@@ -184,7 +199,8 @@ __attribute__((noinline)) void Tile(const typename Scheme::Activation* x, const 
     const Size column = (panel + v / V * stride) * kPanel + v % V * kLanes, count = w.outputs - column;
     if (count <= 0) break;
     const Floats bias = w.bias ? Load(w.bias + matrix * w.outputs + column, count) : Floats{};
-    JPT_UNROLL for (int r = 0; r < R; ++r) Store(out + r * w.outputs + column, totals[r][v] + bias, count);
+    JPT_UNROLL for (int r = 0; r < R; ++r)
+      Store(out + r * w.outputs + column, totals[r][v] + bias, count);
   }
 }
 

@@ -43,12 +43,10 @@ ffi::Error Dispatch(ffi::RemainingArgs inputs, ffi::RemainingRets outputs, std::
   return error ? ffi::Error::InvalidArgument(error) : ffi::Error::Success();
 }
 
-XLA_FFI_DEFINE_HANDLER(kHandler, Dispatch,
-                       ffi::Ffi::Bind()
-                           .RemainingArgs()
-                           .RemainingRets()
-                           .Attr<std::string_view>("kernel")
-                           .Attr<ffi::Span<const double>>("numbers"));
+XLA_FFI_DEFINE_HANDLER(
+    kHandler, Dispatch,
+    ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<std::string_view>("kernel").Attr<ffi::Span<const double>>(
+        "numbers"));
 
 }  // namespace
 }  // namespace jpt
