@@ -1,4 +1,4 @@
-"""Compiles programs ahead of service, through the persistent cache, and counts every compilation in the process."""
+"""Compiles programs ahead of service, and counts every compilation in the process."""
 
 import os
 import threading
@@ -10,7 +10,6 @@ from typing import Any, Self
 import jax
 import jax.monitoring
 
-from jetstream_pt.config import EngineConfig
 from jetstream_pt.engine.programs import Program
 from jetstream_pt.engine.runner import Executables
 
@@ -33,13 +32,6 @@ jax.monitoring.register_event_duration_secs_listener(_count)
 def compilations() -> int:
     """Programs that JAX has compiled or read from its cache, whoever asked for them."""
     return _compilations
-
-
-def use_persistent_cache(config: EngineConfig) -> None:
-    folder = os.path.expanduser(config.internal_jax_compilation_cache_dir)
-    jax.config.update("jax_compilation_cache_dir", folder or None)
-    for name in ("min_entry_size_bytes", "min_compile_time_secs"):
-        jax.config.update(f"jax_persistent_cache_{name}", getattr(config, f"internal_jax_persistent_cache_{name}"))
 
 
 class Warmup:

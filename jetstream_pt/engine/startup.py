@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from jetstream_pt import kernels, weights
 from jetstream_pt.config import EngineConfig
-from jetstream_pt.engine.compiling import Warmup, use_persistent_cache
+from jetstream_pt.engine.compile_cache import persistent_cache
+from jetstream_pt.engine.compiling import Warmup
 from jetstream_pt.engine.engine import Engine
 from jetstream_pt.engine.memory import bytes_per_device, gib
 from jetstream_pt.engine.programs import Programs
@@ -34,7 +35,6 @@ def start_replicas(
     config: EngineConfig, source: weights.ModelSource, devices: list[Any], free_bytes: int, moves_pages: bool = False
 ) -> tuple[list[Replica], SamplerSet]:
     """Decode engines come first. Bad settings are refused before a weight is read or a program compiled."""
-    use_persistent_cache(config)
     prefill_rows = []
     if config.is_disaggregated:
         count = config.prefill_devices or len(devices) // 2
@@ -91,7 +91,7 @@ def _start(
     sizes = derive_sizes(config, source.config, shapes[0], target, free_bytes, *shapes[1:])
     programs = [Programs(each, samplers, sizes, target, config.quantize_kv_cache) for each in shapes]
     _log_sizes(source.name, target, programs)
-    with Warmup() as warmup:
+    with persistent_cache(config), Warmup() as warmup:
         own = programs[0].all() + (programs[0].moves() if moves_pages else [])
         pending = [warmup.start(own), *(warmup.start(each.network()) for each in programs[1:])]
         models = [weights.load_model(*recipe, target) for recipe in recipes]
