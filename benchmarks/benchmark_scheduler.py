@@ -17,14 +17,14 @@ from jetstream_pt.cli.main import run_script
 from jetstream_pt.config import EngineConfig
 from jetstream_pt.engine.engine import Engine
 from jetstream_pt.engine.runner import Runner
-from jetstream_pt.engine.sizes import Sizes, token_buckets
+from jetstream_pt.engine.sizes import MAX_CUTS, Sizes, token_buckets
 from jetstream_pt.params import MAX_LOGPROBS, SamplingParams
 from jetstream_pt.request import Request
 from jetstream_pt.sampling import SamplerSet
 from jetstream_pt.scheduling.buckets import bucket_for
 
 VOCAB_SIZE, MAX_LENGTH = 32000, 2048
-PROFILES = {"CPU": (32, 16), "TPU": (256, 128)}  # Slots and page size.
+PROFILES = {"CPU": (32, 16, 0), "TPU": (256, 128, MAX_CUTS)}  # Slots, page size and cuts.
 
 
 class Ready(np.ndarray):
@@ -37,9 +37,9 @@ class Ready(np.ndarray):
 
 def stand_in_engine(profile: str, samplers: SamplerSet) -> Engine:
     """Only the compiled programs are replaced: planning, packing their inputs and reading their results are real."""
-    slots, page_size = PROFILES[profile]
+    slots, page_size, cuts = PROFILES[profile]
     buckets = token_buckets(EngineConfig(model_name="llama-2", batch_size=slots), on_host=profile == "CPU").kept
-    sizes = Sizes(slots, MAX_LENGTH, page_size, slots * MAX_LENGTH // page_size + 1, buckets, (slots,))
+    sizes = Sizes(slots, MAX_LENGTH, page_size, slots * MAX_LENGTH // page_size + 1, buckets, (slots,), cuts=cuts)
     rows = np.full((slots, 2 + 2 * MAX_LOGPROBS), 7, np.int32).view(Ready)
     results: dict[str, Any] = {"step": (0, 0, rows), "head": rows, "sample": (0, 0, rows, 0, 0), "load": (0, 0)}
     results |= {"allocate_pool": (0, 0), "allocate_slots": (0, 0, [0])}
@@ -100,11 +100,11 @@ def main(argv: list[str]) -> int:
     for profile, answer, backlog in [
         ("TPU", 100, 1000),
         ("TPU", 100, 10000),
-        ("TPU", 8, 1000),
+        ("TPU", 400, 1000),
         ("CPU", 100, 1000),
-        ("CPU", 8, 1000),
+        ("CPU", 1, 1000),
     ]:
-        got = run(stand_in_engine(profile, samplers), samplers, backlog, answer, steps=3000)
+        got = run(stand_in_engine(profile, samplers), samplers, backlog, answer, steps=2000)
         cells = (
             profile,
             PROFILES[profile][0],

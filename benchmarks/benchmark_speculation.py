@@ -59,8 +59,9 @@ def measure(service: Service, prompts: list[str], params: SamplingParams) -> tup
 
 def main(argv: list[str]) -> int:
     (config,) = parse(argv, EngineConfig)
-    off = dataclasses.replace(config, prompt_lookup=False, draft_model_id="")
-    configs = {"Off": off, "Prompt lookup": dataclasses.replace(off, prompt_lookup=True)}
+    lookup = dataclasses.replace(config, prompt_lookup=True, draft_model_id="")
+    off = dataclasses.replace(lookup, prompt_lookup=False, max_draft_tokens=EngineConfig.max_draft_tokens)
+    configs = {"Off": off, "Prompt lookup": lookup}
     if config.draft_model_id:
         configs["Draft model"] = config
     print(f"| Workload | {' | '.join(configs)} |\n|---|{'---|' * len(configs)}")

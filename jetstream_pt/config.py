@@ -142,8 +142,14 @@ class EngineConfig(Settings):
             raise ConfigError("no model given: set --model_id to a hub id or folder, or --model_name and --size")
         if self.quantize_block_size % 32:
             raise ConfigError(f"--quantize_block_size must be a multiple of 32, not {self.quantize_block_size}")
-        if self.quantize_activation and not self.quantize_weights:
-            raise ConfigError("--quantize_activation needs --quantize_weights")
+        for name, needs, has in (
+            ("quantize_activation", "--quantize_weights", self.quantize_weights),
+            ("quantize_type", "--quantize_weights", self.quantize_weights),
+            ("quantize_block_size", "a blockwise --quantize_type", self.quantize_type.endswith("blockwise")),
+            ("max_draft_tokens", "--prompt_lookup or --draft_model_id", self.prompt_lookup or self.draft_model_id),
+        ):
+            if not has and getattr(self, name) != getattr(EngineConfig, name):
+                raise ConfigError(f"--{name} needs {needs}")
         if bool(self.coordinator_address) != (self.host_index is not None):
             raise ConfigError("--coordinator_address and --host_index go together, with --num_hosts")
         if self.host_index is not None and self.host_index >= self.num_hosts:

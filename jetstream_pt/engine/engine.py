@@ -50,7 +50,7 @@ class Engine:
     def __init__(self, runner: Runner, samplers: SamplerSet, drafter: Drafter | None = None) -> None:
         self.sizes = sizes = runner.sizes
         pages = PagePool(sizes.pages - 1, sizes.page_size)
-        self.scheduler = Scheduler(sizes.slots, sizes.max_length, pages, sizes.token_buckets)
+        self.scheduler = Scheduler(sizes.slots, sizes.max_length, pages, sizes.token_buckets, sizes.cuts)
         self.step_sizes: Counter[int] = Counter()
         self.drafted_tokens = 0
         self.accepted_tokens = 0
@@ -222,7 +222,7 @@ class Engine:
             for sequence in decoding
             if sequence.request.id not in self._constraints and sequence.request.params.sampler not in self._stateful
         ]
-        return self._drafter.propose(sequences, len(decoding))
+        return self._drafter.propose(sequences, len(decoding), self.scheduler.page_table)
 
     def _verify(self, step: Step, tokens: list[int], drafts: list[int]) -> Iterator[tuple[int, Sequence]]:
         """The rows that count: each sequence's first, and those that follow only drafts that were right."""

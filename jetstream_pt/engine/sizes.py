@@ -28,6 +28,8 @@ _HOST_TOKENS_PER_SLOT = 1024
 # For the step's activations and the runtime's own needs; `jpt plan` checks it against the compiler's figures.
 _RESERVE_SHARE = 0.03
 
+MAX_CUTS = 8  # Keeps prefill steps 99% full when answers run to a few hundred tokens; 4 gives 97.6%.
+
 _TOKENS_PER_MOVE = 128  # Megabytes for any real model, so the launch costs little and so does a short prompt's padding.
 
 
@@ -48,6 +50,7 @@ class Sizes:
     row_buckets: tuple[int, ...]
     omitted_buckets: tuple[int, ...] = ()
     free_tokens: int = 1  # About how many more tokens double the time of a one-token step.
+    cuts: int = 0  # Steps by which a prompt may be delayed to save padding.
 
     @property
     def capacity(self) -> int:
@@ -113,7 +116,10 @@ def derive_sizes(
         pages = max(needed, min(max(slots * per_slot, sequence_pages), room // 2))
     if not config.max_cache_length:
         length = min(length, pages * page_size)
-    return Sizes(slots, length, page_size, pages + 1, buckets.kept, row_buckets, buckets.omitted, defaults.free_tokens)
+    cuts = 0 if target.backend.name == "cpu" else MAX_CUTS  # The CPU kernels skip padding.
+    return Sizes(
+        slots, length, page_size, pages + 1, buckets.kept, row_buckets, buckets.omitted, defaults.free_tokens, cuts
+    )
 
 
 def token_buckets(config: EngineConfig, on_host: bool) -> Buckets:

@@ -29,7 +29,7 @@ class Drafter(ABC):
         """A batch this full has little idle arithmetic to spend on guesses."""
         return 0 < streams <= min(self._rows // 2, self._runner.sizes.free_tokens)
 
-    def propose(self, sequences: list[Sequence], streams: int) -> dict[Sequence, int]:
+    def propose(self, sequences: list[Sequence], streams: int, page_table: np.ndarray) -> dict[Sequence, int]:
         """How many tokens to draft for each of these, among `streams` that are decoding."""
         most = min(self._most, self._rows // streams - 1)
         # What one more token in the step costs, in units of what a decoded token costs now.
@@ -91,6 +91,7 @@ class ModelDrafter(Drafter):
     It has a pool of its own under the same page numbers, which it fills only for sequences that it drafts for.
     """
 
+    _TAKEN_ALONG = 2  # Tokens that a sequence may be behind when its first round of drafts begins.
     _MEMORY = 0.9  # The weight left to a sequence's record after each draft.
     _PARDON = 0.02  # Hits credited for each step without one, so that a sequence is tried again now and then.
 
@@ -99,6 +100,17 @@ class ModelDrafter(Drafter):
         self._network = network
         self._relative_cost = relative_cost
         self._records: WeakKeyDictionary[Sequence, _Record] = WeakKeyDictionary()
+
+    def propose(self, sequences: list[Sequence], streams: int, page_table: np.ndarray) -> dict[Sequence, int]:
+        """A sequence gets no drafts until the small model has caught up with it, by at most one budget a step."""
+        counts, budget = super().propose(sequences, streams, page_table), self._runner.sizes.token_buckets[-1]
+        for sequence in list(counts):
+            behind = len(sequence.tokens) - sequence.drafted
+            if behind > self._TAKEN_ALONG and budget:
+                budget -= self._forward({sequence: min(behind - 1, budget)}, page_table).size
+            if len(sequence.tokens) - sequence.drafted > self._TAKEN_ALONG:
+                del counts[sequence]
+        return counts
 
     def _count(self, sequence: Sequence, most: int, cost: float) -> int:
         record = self._records.setdefault(sequence, _Record())
@@ -111,11 +123,6 @@ class ModelDrafter(Drafter):
         return count
 
     def write(self, step: Step, page_table: np.ndarray) -> None:
-        budget = self._runner.sizes.token_buckets[-1]
-        # It catches up on all but the tokens that the first round can take along.
-        for sequence in step.drafts:
-            while (behind := len(sequence.tokens) - sequence.drafted) > 2:
-                self._forward({sequence: min(behind - 1, budget)}, page_table)
         for round_ in range(max(step.drafts.values())):
             sequences = [sequence for sequence, count in step.drafts.items() if count > round_]
             spans = self._forward({s: len(s.tokens) + round_ - s.drafted for s in sequences}, page_table)

@@ -62,7 +62,7 @@ class LLM:
 
         Every prompt is checked before any runs. A sampler that fails spoils only its own result, which says so.
         """
-        batch: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
+        batch = _listed(prompts)
         if batch and all(hasattr(item, "__index__") and not getattr(item, "ndim", 0) for item in batch):
             batch = [batch]  # One prompt, as token ids.
         return self._run(self._prepare(batch, params, add_bos=True))
@@ -77,7 +77,9 @@ class LLM:
         tokenizer = self.service.tokenizer
         if tokenizer is None:
             raise InvalidRequestError("chat needs a tokenizer, and this model has none: set tokenizer_path", "messages")
-        batch: Any = [conversations] if conversations and isinstance(conversations[0], Mapping) else conversations
+        batch = _listed(conversations)
+        if batch and isinstance(batch[0], Mapping):
+            batch = [batch]
         prompts = [tokenizer.encode_chat(messages, **template_arguments) for messages in batch]
         return self._run(self._prepare(prompts, params, add_bos=False))
 
@@ -109,6 +111,11 @@ class LLM:
     def _run(self, jobs: list[Job]) -> list[Result]:
         results = dict(run_jobs(self.service, jobs))
         return list(itertools.chain.from_iterable(results[job] for job in jobs))
+
+
+def _listed(items: Any) -> list[Any]:
+    """Whatever is not a series of items counts as one, to be checked as such."""
+    return list(items) if isinstance(items, Iterable) and not isinstance(items, str | bytes | Mapping) else [items]
 
 
 def run_jobs(service: Service, jobs: Iterable[Job]) -> Iterator[tuple[Job, list[Result]]]:

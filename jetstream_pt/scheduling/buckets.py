@@ -64,7 +64,7 @@ def within_budget(buckets: Sequence[int], budget: int | None, slots: int) -> Buc
         logger.error("--max_num_batched_tokens=%d %s; using the smallest that works, %d", budget, reason, smallest)
         budget = smallest
     kept = tuple(size for size in buckets if size <= budget)
-    return Buckets(kept if kept[-1] >= slots else (*kept, budget), tuple(buckets[len(kept) :]))
+    return Buckets(kept if kept[-1] >= slots else (*kept, min(budget, 2 * slots)), tuple(buckets[len(kept) :]))
 
 
 def bucket_for(buckets: Sequence[int], size: int) -> int:

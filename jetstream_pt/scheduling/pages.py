@@ -85,12 +85,18 @@ class PagePool:
         return pages, chain
 
     def publish(self, chain: Chain, tokens: Sequence[int], page: int) -> Chain:
-        """Offers a full page to the cache, which keeps the copy it has if it has one. Returns the chain after it."""
+        """Offers a full page to the cache, which keeps a copy that others hold. Returns the chain after it."""
         key = (chain, tuple(tokens))
-        if key not in self._entries:
+        entry = self._entries.get(key)
+        if entry is None:
             self._serial += 1
-            self._entries[key] = _Entry(page, self._serial)
-            self._keys[page] = key
+        elif entry.page in self._idle:  # Its eviction would cut off the pages that follow this one.
+            del self._idle[entry.page], self._keys[entry.page]
+            self._free.append(entry.page)
+        else:
+            return entry.chain
+        self._entries[key] = _Entry(page, entry.chain if entry else self._serial)
+        self._keys[page] = key
         return self._entries[key].chain
 
     def forget(self) -> None:

@@ -25,7 +25,8 @@ class Scheduler:
     by a later span before the step that fills them has finished.
     """
 
-    def __init__(self, slots: int, max_length: int, pages: PagePool, buckets: tuple[int, ...]) -> None:
+    def __init__(self, slots: int, max_length: int, pages: PagePool, buckets: tuple[int, ...], cuts: int) -> None:
+        """A prompt may wait for up to `cuts` more steps so that buckets are full."""
         self.pages = pages
         self.page_table = np.zeros((slots, pages.pages_for(max_length)), np.int32)
         self.sequences: dict[int, Sequence] = {}
@@ -33,6 +34,7 @@ class Scheduler:
         self.preemptions = 0
         self.prefix_hit_tokens = 0
         self._buckets = buckets
+        self._cuts = cuts
         self._arrivals = itertools.count()
         self._free_slots = list(range(slots - 1, -1, -1))
         self._waiting = WaitingQueue()
@@ -180,7 +182,7 @@ class Scheduler:
             return True
         while not self.pages.available:
             victim = self._decoding[-1]
-            if self._prefilling and (victim is sequence or self._prefilling.rank > victim.rank):
+            if self._prefilling and self._prefilling.rank > victim.rank:
                 victim, self._prefilling = self._prefilling, None
             else:
                 self._decoding.pop()
@@ -207,7 +209,7 @@ class Scheduler:
                 self.receiving[sequence], self._prefilling = None, None
                 continue
             start = sequence.computed
-            count = self._chunk(step, min(sequence.length - start, budget - step.size))
+            count = self._chunk(step, sequence, min(sequence.length - start, budget - step.size))
             self._plan_scores(step, sequence, start + count)
             step.add(sequence.slot, start, count)
             sequence.computed += count
@@ -219,16 +221,19 @@ class Scheduler:
             bisect.insort(self._decoding, sequence, key=_rank)
             self._prefilling = None
 
-    def _chunk(self, step: Step, count: int) -> int:
+    def _chunk(self, step: Step, sequence: Sequence, count: int) -> int:
         """Under a backlog, ends a step at the last bucket's edge that its prompts reach.
 
         The tail of the prompt that is cut rides in what would be padding of later steps.
         """
-        if not self._waiting or len(self._free_slots) > 1 or not step.size:
+        if sequence.cuts == self._cuts or not self._waiting or len(self._free_slots) > 1 or not step.size:
             return count
         reach = step.size + count + (self._waiting.peek().length if self._free_slots else 0)
         edge = self._buckets[max(bisect.bisect_right(self._buckets, reach) - 1, 0)]
-        return min(count, edge - step.size) if edge > step.size else count
+        if not step.size < edge < step.size + count:
+            return count
+        sequence.cuts += 1
+        return edge - step.size
 
     def _plan_scores(self, step: Step, sequence: Sequence, end: int) -> None:
         if not sequence.unscored:

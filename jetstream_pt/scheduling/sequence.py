@@ -29,6 +29,7 @@ class Sequence:
     published: int = 0  # Leading positions that the prefix cache has been offered.
     chain: Chain | None = None  # Where those end in the cache; None if it shares nothing.
     cached_tokens: int = 0
+    cuts: int = 0  # Times that its prompt was cut short of the budget, at a bucket's edge.
     unscored: int = 0  # Prompt tokens whose log-probabilities are wanted and not yet planned.
     leasing: bool = False  # It stops at its first token and keeps its pages for `insert`.
     remote: bool = False  # Another engine has prefilled it, and will send the pages.

@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import operator
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from jetstream_pt.config import EngineConfig
@@ -74,6 +74,7 @@ class JobMaker:
             Request(request_id, ids, _sample_params(params, sample), max_tokens, stop_ids, salt)
             for sample, request_id in enumerate(request_ids)
         )
+        self._samplers.record(requests[0])  # What cannot be recorded is refused here, not on the device thread.
         return Job(ids, params, requests, tuple(constraint and constraint.copy() for _ in requests))
 
     def constraint(self, params: SamplingParams) -> Constraint | None:
@@ -89,7 +90,7 @@ class JobMaker:
             ids = self._tokenize(prompt, add_bos, context) if prompt else []
         else:
             try:
-                if isinstance(prompt, bytes | bytearray):
+                if isinstance(prompt, bytes | bytearray | Mapping | Set):
                     raise TypeError
                 ids = [operator.index(token) for token in prompt]
             except TypeError:
@@ -116,10 +117,10 @@ class JobMaker:
     def _answer_room(self, length: int, params: SamplingParams, limits: Limits) -> int:
         """The most tokens to generate. An answer that reaches the end of the context ends there."""
         context, pool, longest = limits.max_length, limits.capacity, self._config.context_length
-        if params.max_tokens == 0 and length <= min(context, pool):
-            return 1  # A job that only scores its prompt still draws a token, which is never reported or stored.
         if longest is not None and length > longest:
             raise InvalidRequestError(f"the prompt has {length} tokens, and --context_length is {longest}", "prompt")
+        if params.max_tokens == 0 and length <= min(context, pool):
+            return 1  # A job that only scores its prompt still draws a token, which is never reported or stored.
         if length >= context:
             message = f"the prompt has {length} tokens, and the context of {context} must also hold an answer"
             raise InvalidRequestError(message, "prompt")

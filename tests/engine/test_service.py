@@ -59,6 +59,19 @@ def test_bad_prompts_are_refused(llm, prompt, cause):
     assert llm.generate("fine", GREEDY)[0].finish_reason == "length"
 
 
+@pytest.mark.parametrize("prompts", [{"prompt": "hello"}, b"abc", [{7: 1}], [{7, 8}], None, 7.5])
+def test_what_only_looks_like_prompts_is_refused(llm, prompts):
+    with pytest.raises(InvalidRequestError, match="text or a list of token ids"):
+        llm.generate(prompts, GREEDY)
+
+
+def test_too_many_stop_ids_to_hold_back_fail_only_their_request(llm, monkeypatch):
+    monkeypatch.setattr(llm.service._node.jobs, "eos_ids", frozenset(range(100, 141)))
+    with pytest.raises(InvalidRequestError, match="not 105"):
+        llm.generate([5], SamplingParams(min_tokens=1, stop_token_ids=list(range(64))))
+    assert llm.generate([5], GREEDY)[0].finish_reason == "length"
+
+
 def test_stop_ids_stop_strings_and_min_tokens(llm):
     params = SamplingParams(temperature=1, seed=3, max_tokens=30, regex="[a-z]{200}")
     (whole,) = llm.generate("hello", params)
@@ -142,8 +155,9 @@ def test_limits_of_the_pool_and_the_queue(folder):
     with start_llm(folder, context_length=50, **flags) as llm:
         with pytest.raises(InvalidRequestError, match=r"40 prompt tokens and 30 .* 64"):
             llm.generate([5] * 40, SamplingParams(max_tokens=30))
-        with pytest.raises(InvalidRequestError, match=r"51 tokens.* 50"):
-            llm.generate([5] * 51)
+        for params in (GREEDY, SamplingParams(max_tokens=0, prompt_logprobs=0)):
+            with pytest.raises(InvalidRequestError, match=r"51 tokens.* 50"):
+                llm.generate([5] * 51, params)
         with pytest.raises(InvalidRequestError, match="n is 3, and --max_queued_requests is 2"):
             llm.generate([5], SamplingParams(n=3))
         results = llm.generate([[5] * 40] * 5, SamplingParams(ignore_eos=True))
@@ -190,6 +204,14 @@ def test_new_weights_serve_as_a_fresh_engine_would(folder, llm, tmp_path):
         (after,) = other.generate(range(10, 60), GREEDY)
     assert before.token_ids != after.token_ids == llm.generate(range(10, 60), GREEDY)[0].token_ids
     assert (after.cached_tokens, after.weight_version) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    "flags", [{"quantize_type": "int4_blockwise"}, {"quantize_block_size": 32}, {"max_draft_tokens": 3}]
+)
+def test_a_setting_that_would_do_nothing_is_refused(folder, flags):
+    with pytest.raises(ConfigError, match=f"--{next(iter(flags))} needs"):
+        LLM(folder, **flags)
 
 
 def test_a_misspelt_or_mistyped_setting_is_refused(folder):

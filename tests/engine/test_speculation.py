@@ -2,6 +2,7 @@ import dataclasses
 
 import pytest
 
+from jetstream_pt.engine.runner import Runner
 from jetstream_pt.errors import ConfigError
 from jetstream_pt.params import SamplingParams
 from tests.support import mixed_requests, one_by_one, outputs, start_llm
@@ -35,10 +36,18 @@ def test_drafts_never_change_the_output(folder, llm, method, monkeypatch):
     assert after.preemptions and (after.compilations, after.pages_in_use) == (compilations, 0)
 
 
-def test_a_draft_model_that_is_always_wrong_is_seldom_run(folder):
+def test_a_draft_model_catches_up_within_the_budget_and_is_seldom_run_if_always_wrong(folder, monkeypatch):
+    steps, forward = [], Runner.forward
+
+    def spy(self, step, page_table, network=None):
+        steps.append((bool(network), step.size))
+        return forward(self, step, page_table, network)
+
+    monkeypatch.setattr(Runner, "forward", spy)
     with start_llm(folder, draft_model_id=str(save_tiny_model(folder.parent / "other", hidden_size=16))) as llm:
-        llm.generate([5], SamplingParams(temperature=0, max_tokens=300, ignore_eos=True))
+        llm.generate([5] * 100, SamplingParams(temperature=0, max_tokens=300, ignore_eos=True))
         assert 0 < llm.service.stats().drafted_tokens < 60
+    assert steps[4:10] == [(True, 32), (False, 1)] * 3
 
 
 def test_a_draft_model_needs_the_same_vocabulary(folder, tmp_path):

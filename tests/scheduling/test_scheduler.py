@@ -1,5 +1,7 @@
 import itertools
 
+import pytest
+
 from jetstream_pt.params import SamplingParams
 from jetstream_pt.request import Request
 from jetstream_pt.scheduling.lookup import Lookup
@@ -9,8 +11,8 @@ from jetstream_pt.scheduling.scheduler import Scheduler
 
 
 class Bench:
-    def __init__(self, slots=4, pages=64, buckets=(4, 8, 16)):
-        self.scheduler = Scheduler(slots, 256, PagePool(pages, 4), buckets)
+    def __init__(self, slots=4, pages=64, buckets=(4, 8, 16), cuts=2):
+        self.scheduler = Scheduler(slots, 256, PagePool(pages, 4), buckets, cuts)
         self.ids = itertools.count()
         self.finished = []
 
@@ -127,6 +129,38 @@ def test_under_a_backlog_a_prompt_is_cut_at_a_bucket_edge():
     bench.add([2] * 10)
     bench.add([3] * 10)
     assert [bench.step().size for _ in range(2)] == [8, 4]
+
+
+@pytest.mark.parametrize("cuts", [0, 3])
+def test_filling_buckets_delays_a_prompt_by_a_bounded_number_of_steps(cuts):
+    bench = Bench(cuts=cuts)
+    for token in range(3):
+        bench.add([token], 50)
+    bench.step()
+    prompt = bench.add([5] * 9)
+    for _ in range(2):
+        bench.add([6])
+    assert [prompt in bench.step().sampled for _ in range(cuts + 1)] == [False] * cuts + [True]
+
+
+def test_an_urgent_prompt_is_not_preempted_for_a_less_urgent_stream():
+    bench = Bench(pages=52)
+    bench.add([1], 200, priority=100)
+    bench.step()
+    urgent = bench.add(range(196), priority=-100)
+    for _ in range(14):
+        bench.step()
+    assert bench.finished == [urgent] and bench.scheduler.preemptions == 1
+
+
+def test_a_recomputed_page_replaces_its_idle_copy_so_that_the_pages_after_it_stay_reachable():
+    bench = Bench(pages=8)
+    for max_tokens in (1, 24):
+        bench.add([1] * 8, max_tokens)
+        bench.drain()
+    turn = bench.add([1] * 8 + [7] * 22)
+    bench.drain()
+    assert turn.cached_tokens == 28
 
 
 def test_lookup_drafts_lengthen_with_the_match_and_vanish_without_one():

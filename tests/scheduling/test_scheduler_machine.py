@@ -38,7 +38,7 @@ class Machine(RuleBasedStateMachine):
     )
     def start(self, slots, page_size, spare, buckets):
         self.pages = PagePool(MAX_LENGTH // page_size + spare, page_size)
-        self.scheduler = Scheduler(slots, MAX_LENGTH, self.pages, buckets)
+        self.scheduler = Scheduler(slots, MAX_LENGTH, self.pages, buckets, cuts=2)
         self.budget = buckets[-1]
         self.cells = {}  # (page, offset) -> the salt and the tokens that its keys and values were computed from.
         self.history = {}
@@ -64,6 +64,10 @@ class Machine(RuleBasedStateMachine):
         request = Request(len(self.requests), prompt, params, max_tokens, frozenset([STOP] * stops), salt)
         self.requests[request.id], self.tokens[request.id], self.scored[request.id] = request, [], []
         self.scheduler.add(request, lease=lease)
+
+    @rule()
+    def forget_prefixes(self):
+        self.scheduler.forget_prefixes()
 
     @precondition(lambda self: self.scheduler.sequences)
     @rule(data=st.data())
