@@ -7,6 +7,7 @@ from jetstream_pt.errors import ConfigError, EngineError, InvalidRequestError, J
 from jetstream_pt.params import SamplingParams
 
 if TYPE_CHECKING:
+    from jetstream_pt.compat import create_pytorch_engine
     from jetstream_pt.offline.llm import LLM, Result
     from jetstream_pt.offline.packing import Packing
     from jetstream_pt.offline.ray_data import Processor
@@ -30,12 +31,14 @@ __all__ = [
     "SamplingParams",
     "Step",
     "check_sampler",
+    "create_pytorch_engine",
     "parameter",
     "register_sampler",
 ]
 
 # These import JAX, which clients and `jpt --help` should not wait for.
 _HOMES = {
+    "compat": ("create_pytorch_engine",),
     "offline.llm": ("LLM", "Result"),
     "offline.packing": ("Packing",),
     "offline.ray_data": ("Processor",),
