@@ -67,7 +67,7 @@ def encode(value: Any) -> tuple[bytes, list[np.ndarray]]:
 
 
 def decode(text: bytes | memoryview, arrays: Sequence[np.ndarray]) -> Any:
-    """Lists come back as tuples."""
+    """Lists come back as tuples. Raises ValueError for anything that `encode` cannot have made."""
 
     def built(value: Any) -> Any:
         if isinstance(value, list):
@@ -90,4 +90,7 @@ def decode(text: bytes | memoryview, arrays: Sequence[np.ndarray]) -> Any:
                 return (SamplerError if own_fault else EngineError)(message)
         return _RECORDS[tag](*built(fields))
 
-    return built(json.loads(bytes(text)))
+    try:
+        return built(json.loads(bytes(text)))
+    except (TypeError, LookupError, OverflowError, RecursionError) as error:
+        raise ValueError(f"{type(error).__name__}: {error}") from error

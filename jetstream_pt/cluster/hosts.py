@@ -60,6 +60,8 @@ class Hosts:
         self._started.set()
 
     def relay(self, batch: Any) -> None:
+        if self._failure:
+            return  # A follower that heard `Stop` would take it for a clean end, and stop watching its link.
         for link in self._links.values():
             link.send(batch)
 
@@ -105,7 +107,11 @@ def join(config: EngineConfig) -> Hosts | None:
         return None
     logger.info("Host %d of %d, with %d of %d devices", index, count, jax.local_device_count(), jax.device_count())
     if index:
-        link = Link(socket.create_connection(split_address("coordinator_address", _from_host_zero("")), JOIN_SECONDS))
+        address = _from_host_zero("")
+        try:
+            link = Link(socket.create_connection(split_address("coordinator_address", address), JOIN_SECONDS))
+        except OSError as error:
+            raise ConfigError(f"cannot reach host 0 at {address}: {error.strerror or error}") from error
         link.send(index)
         return Hosts(index, {0: link})
     with listen("coordinator_address", own_address, 0) as server:
@@ -121,6 +127,7 @@ def _initialize(config: EngineConfig) -> str:
     logger.info(
         "Waiting up to %d s for %d hosts to reach %s", JOIN_SECONDS, config.num_hosts, config.coordinator_address
     )
+    jax.config.update("jax_enable_preemption_service", False)  # It would catch SIGTERM, and carry on.
     try:
         jax.distributed.initialize(
             config.coordinator_address,
@@ -158,7 +165,11 @@ def _accept(server: socket.socket, count: int) -> dict[int, Link]:
     links: dict[int, Link] = {}
     server.settimeout(JOIN_SECONDS)
     while len(links) < count - 1:
-        link = Link(server.accept()[0])
+        try:
+            link = Link(server.accept()[0])
+        except TimeoutError:
+            address = "{}:{}".format(*server.getsockname())
+            raise ConfigError(f"{count - 1 - len(links)} hosts did not reach {address} in {JOIN_SECONDS} s") from None
         try:
             links[link.receive()] = link
         except LinkLostError:  # A port scan, or a probe.

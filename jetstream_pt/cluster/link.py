@@ -75,7 +75,7 @@ class Link:
             return codec.decode(text.data, arrays)
         except OSError as error:
             raise LinkLostError(error.strerror or str(error)) from error
-        except (ValueError, TypeError, LookupError, RecursionError, MemoryError) as error:
+        except (ValueError, MemoryError) as error:
             raise LinkLostError(f"it sent a frame that cannot be read: {error}") from error
 
     def close(self) -> None:

@@ -32,16 +32,21 @@ def connect(address: str = "") -> bool:
     ray = import_ray()
     if ray.is_initialized():
         current = ray.get_runtime_context().gcs_address
-        if address not in ("", "auto", current):
+        if address not in ("", "auto", "local", current):
             raise ConfigError(f"--ray_address is {address}, but this process is already connected to {current}")
         return False
-    if not address:
-        _start_local(ray)
-        return True
+    local = address in ("", "local")  # Given "local", Ray would start one that listens on every interface.
     try:
-        ray.init(address, logging_level=logging.WARNING)
-    except (ConnectionError, ValueError) as error:
-        raise ConfigError(f"cannot join the Ray cluster at --ray_address={address}: {error}") from None
+        if local:
+            _start_local(ray)
+        else:
+            ray.init(address, logging_level=logging.WARNING)
+    except Exception as error:  # Ray's time-outs are of this very class.
+        ray.shutdown()
+        reason = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+        if local:
+            raise ConfigError(f"a local Ray did not start: {reason}") from error
+        raise ConfigError(f"cannot join the Ray cluster at --ray_address={address}: {reason}") from error
     return True
 
 

@@ -164,8 +164,8 @@ def _identity(engine: EngineConfig, config: BatchConfig, source: Path) -> dict[s
             value = getattr(settings, field.name)
             if value != field.default and field.name not in _FREE_SETTINGS and "_jax_" not in field.name:
                 identity[f"--{field.name}"] = value
-    paths = (engine.model_id, engine.checkpoint_path, engine.tokenizer_path)
-    return {**identity, "the model": _fingerprint([Path(path).expanduser() for path in paths if path])}
+    paths = (engine.model_id, engine.checkpoint_path, engine.tokenizer_path, *engine.sampler_plugin)
+    return {**identity, "the model or a plugin": _fingerprint([Path(path).expanduser() for path in paths if path])}
 
 
 def _fingerprint(paths: list[Path]) -> str:

@@ -1,13 +1,14 @@
 """Output rows on disk, with a record of how many are safe, so that a job killed at any moment can go on."""
 
+import contextlib
 import fcntl
 import json
 import os
 import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 from jetstream_pt.errors import ConfigError
 
@@ -17,6 +18,31 @@ MAX_RECORD_BYTES = 1 << 22
 _COMMIT_SECONDS = 1.0
 _AFRESH = "choose another --output, or start afresh with --overwrite"
 _START = {"rows": 0, "errors": 0, "bytes": 0, "crc32": 0, "finished": False}
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Names the file in an error such as a full disk's."""
+    try:
+        yield
+    except OSError as error:
+        reason = error.strerror or error
+        raise ConfigError(f"cannot write {path}: {reason}; mend that, and run the job again to resume") from None
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole and synced, and otherwise leaves nothing behind."""
+    draft = path.with_name(f"{path.name}.tmp")
+    try:
+        with writing(path):
+            with draft.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 class Journal:
@@ -34,6 +60,7 @@ class Journal:
         self._state: dict[str, Any] = dict(_START)
         self._committed_at = 0.0
         self._created = not path.exists()
+        self._whole = False  # Whether the record on disk says so.
         try:
             self._file = path.open("a+b")
         except OSError as error:
@@ -64,8 +91,9 @@ class Journal:
         return self._state["finished"]
 
     def append(self, line: bytes, failed: bool) -> None:
-        self._begin()
-        self._file.write(line)
+        with writing(self.path):
+            self._begin()
+            self._file.write(line)
         old = self._state
         # One assignment, so that Ctrl-C cannot leave the counts at odds with each other.
         self._state = old | {
@@ -78,16 +106,18 @@ class Journal:
             self.commit()
 
     def commit(self) -> None:
-        self._begin()
-        self._file.flush()
-        os.fsync(self._file.fileno())
-        self._write_record()
+        with writing(self.path):
+            self._begin()
+            self._file.flush()
+            os.fsync(self._file.fileno())
+            self._write_record()
         self._committed_at = time.monotonic()
 
     def finish(self) -> None:
         """Call it once the output is whole."""
         self._state["finished"] = True
         self.commit()
+        self._whole = True
 
     def __enter__(self) -> Self:
         return self
@@ -107,17 +137,14 @@ class Journal:
             self._appending, self._created = True, False
 
     def _close(self) -> None:
-        if self._created or (self.finished and self.path != self._output):
+        if self._created or (self._whole and self.path != self._output):
             self.path.unlink(missing_ok=True)
-        self._file.close()
+        with contextlib.suppress(OSError):  # What is still buffered is in no record, and `commit` has said why.
+            self._file.close()
 
     def _write_record(self) -> None:
-        draft = self._record.with_suffix(".tmp")
-        with draft.open("w") as file:
-            json.dump({"version": VERSION, "job": self._job, **self._state}, file, indent=1)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self._record)
+        with replacing(self._record) as file:
+            file.write(json.dumps({"version": VERSION, "job": self._job, **self._state}, indent=1).encode())
 
     def _load(self) -> None:
         has_output = self._output.exists() and self._output.stat().st_size > 0
@@ -135,7 +162,7 @@ class Journal:
             if self._checksum(state["bytes"]) != state["crc32"]:
                 raise ConfigError(f"cannot resume: {self.path} has been edited or cut short; {_AFRESH}")
             state["finished"] &= has_output
-        self._state = state
+        self._state, self._whole = state, state["finished"]
 
     def _read_record(self) -> dict[str, Any]:
         with self._record.open("rb") as file:

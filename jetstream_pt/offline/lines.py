@@ -16,14 +16,14 @@ from jetstream_pt.errors import ConfigError
 
 MAX_ROW_CHARACTERS = 1 << 24  # Four times the text of a million-token prompt.
 
-_COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh91AY": bz2.open, b"\xfd7zXZ\0": lzma.open}
+_COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh[1-9]1AY": bz2.open, b"\xfd7zXZ\0": lzma.open}
 _NOT_TEXT = {
     b"PK\3\4": "a zip archive or an Excel workbook: unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook: save it as CSV",
     b"\x28\xb5\x2f\xfd": "compressed with zstd: unpack it, or use gzip",
     b"PAR1\x15": "Parquet: name it .parquet, and do not compress it",
 }
-_SURROGATE = re.compile("[\ud800-\udfff]")
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 # Marks what cannot be decoded, so that it spoils one row and not the file. surrogateescape does not work for UTF-16.
 _MARK = "jetstream_pt.mark"
@@ -39,7 +39,7 @@ class Line(NamedTuple):
 def read_lines(path: Path, encoding: str = "") -> Iterator[Line]:
     with path.open("rb") as raw:
         start = raw.peek(8)
-        unpack = next((opener for magic, opener in _COMPRESSED.items() if start.startswith(magic)), None)
+        unpack = next((opener for magic, opener in _COMPRESSED.items() if re.match(magic, start)), None)
         try:
             yield from _decode(unpack(raw) if unpack else raw, path, encoding)
         except (EOFError, OSError, zlib.error, lzma.LZMAError, UnicodeError) as error:
@@ -69,9 +69,9 @@ def _decode(file: Any, path: Path, encoding: str) -> Iterator[Line]:
                 yield Line(
                     number, line, "the line holds a NUL character: remove it, or set --encoding if this is UTF-16"
                 )
-            elif not line.isascii() and _SURROGATE.search(line):
+            elif not line.isascii() and SURROGATE.search(line):
                 name = encoding.removesuffix("-sig").upper()
                 problem = f"this is not {name} text: save the file as UTF-8, or set --encoding (such as cp1252)"
-                yield Line(number, _SURROGATE.sub("\ufffd", line), problem)
+                yield Line(number, SURROGATE.sub("\ufffd", line), problem)
             else:
                 yield Line(number, line)

@@ -10,7 +10,7 @@ from jetstream_pt.cluster import ray_runtime
 from jetstream_pt.config import EngineConfig
 from jetstream_pt.errors import ConfigError, InvalidRequestError, JetstreamError
 from jetstream_pt.offline.rows import Answer, Question, answer_rows, answer_schema, derived_seed, kept_name
-from jetstream_pt.offline.settings import DEFAULT_MAX_TOKENS, PoolConfig, RowConfig
+from jetstream_pt.offline.settings import DEFAULT_MAX_TOKENS, PoolConfig, RowConfig, check_replicable
 from jetstream_pt.params import SamplingParams
 
 logger = logging.getLogger(__name__)
@@ -44,6 +44,7 @@ class Processor:
         names = [field.name for field in dataclasses.fields(RowConfig)]
         self._rows = RowConfig(**{name: flags.pop(name) for name in names if name in flags})
         self._engine = engine = EngineConfig.from_flags({"model_id": model_id, **flags})
+        check_replicable(engine, replicas)
         self._params = params or SamplingParams(max_tokens=DEFAULT_MAX_TOKENS)
         self._replicas, self._resources = replicas, replica_resources
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jetstream_pt.errors import ConfigError
-from jetstream_pt.offline.lines import MAX_ROW_CHARACTERS, Line, read_lines
+from jetstream_pt.offline.lines import MAX_ROW_CHARACTERS, SURROGATE, Line, read_lines
 from jetstream_pt.offline.settings import BatchConfig
 
 MAX_DEPTH = 100  # Of a JSON row. A schema may take 64 levels.
@@ -121,6 +121,8 @@ def _flaw(value: Any, text: str) -> str | None:
         return f"a row must be a JSON object, not {type(value).__name__}"
     if len(value) > MAX_COLUMNS:
         return f"the row has {len(value)} columns; the limit is {MAX_COLUMNS}"
+    if SURROGATE.search("".join(value)):
+        return "a column's name is not valid Unicode: it has half of a surrogate pair"
     if text.count("{") + text.count("[") <= MAX_DEPTH:
         return None
     level: list[Any] = [value]
@@ -182,11 +184,15 @@ def _records(lines: Iterable[Line], delimiter: str) -> Iterator[tuple[int, list[
     """Cells by record. A stray quote spoils one line: the lines that it swallowed are read again."""
     source, again = iter(lines), deque[Line]()
     taken: list[Line] = []
+    # A quote was open up to this line and never closed. So would any other be: following each would be quadratic.
+    hopeless = 0
 
     def feed() -> Iterator[str]:
         size = 0
         while line := again.popleft() if again else next(source, None):
             taken.append(line)
+            if len(taken) > 1 and line.number <= hopeless:
+                raise csv.Error("one is left open")
             if (size := size + len(line.text) + 1) > MAX_ROW_CHARACTERS + 1:
                 raise csv.Error(f"the row is longer than the limit of {MAX_ROW_CHARACTERS} characters")
             yield line.text + "\n"
@@ -197,6 +203,7 @@ def _records(lines: Iterable[Line], delimiter: str) -> Iterator[tuple[int, list[
             cells = next(csv.reader(feed(), delimiter=delimiter, strict=True, skipinitialspace=True), None)
         except csv.Error as error:
             again.extendleft(reversed(taken[1:]))
+            hopeless = max(hopeless, taken[-1].number)
             reason = str(error).replace(repr(_NO_DELIMITER), "the line's end").replace(f"'{_NO_DELIMITER}'", "an end")
             cells = next(csv.reader([taken[0].text], delimiter=delimiter))
             yield taken[0].number, cells, f"the row's quotes do not pair up ({reason}); a quote in text is doubled"

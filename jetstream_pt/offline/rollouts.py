@@ -19,7 +19,7 @@ from jetstream_pt.engine.stats import Stats
 from jetstream_pt.errors import ConfigError, InvalidRequestError
 from jetstream_pt.offline.replica import Replica, Rollout, Task
 from jetstream_pt.offline.rows import derived_seed
-from jetstream_pt.offline.settings import MAX_REPLICAS
+from jetstream_pt.offline.settings import MAX_REPLICAS, check_replicable
 from jetstream_pt.offline.shared_queue import Member, SharedQueue
 from jetstream_pt.params import MAX_INT, SamplingParams, check_number
 from jetstream_pt.weights.tensors import Stored
@@ -49,7 +49,7 @@ class Rollouts:
     ) -> None:
         """In process, the replicas divide `devices` among them. With `ray` or a `ray_address`, each is an actor."""
         config = EngineConfig.from_flags({"model_id": model_id, **flags})
-        check_number("replicas", replicas, int, 1, MAX_REPLICAS)
+        check_replicable(config, check_number("replicas", replicas, int, 1, MAX_REPLICAS))
         self._on_ray = ray or bool(ray_address)
         if devices if self._on_ray else replica_resources:
             raise ConfigError("devices are for replicas in this process, and replica_resources for those on Ray")
@@ -127,6 +127,7 @@ class Rollouts:
         `weights` maps a checkpoint's tensor names to arrays, or is a checkpoint's path. With `drain`, running prompts
         first finish on the old weights; without it they go on with the new, from the keys and values they have.
         """
+        self._queue.check()
         update: Any
         if isinstance(weights, str | os.PathLike):
             update = os.fspath(weights)

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jetstream_pt.errors import InvalidRequestError
+from jetstream_pt.errors import EngineError, InvalidRequestError
 from jetstream_pt.offline.readers import plain_name
 from jetstream_pt.offline.settings import RowConfig
 from jetstream_pt.params import SamplingParams
@@ -157,6 +157,8 @@ def _parsed(name: str, value: Any) -> Any:
 
 def _answer(job: "Job", results: list["Result"]) -> Answer:
     if failed := next((result for result in results if result.error), None):
+        if isinstance(failed.error, EngineError):
+            raise failed.error  # No fault of the row's, so it must stay unanswered for a resumed job to ask again.
         return {"error": str(failed.error)}
     first = results[0]
     answer = {

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from jetstream_pt.config import Settings, setting
+from jetstream_pt.config import EngineConfig, Settings, setting
 from jetstream_pt.errors import ConfigError, InvalidRequestError
 from jetstream_pt.params import SamplingParams
 
@@ -69,6 +69,13 @@ class PoolConfig(Settings):
             if self.replicas is None and getattr(self, field.name) != field.default:
                 raise ConfigError(f"--{field.name} needs --replicas")
         json_object("replica_resources", self.replica_resources)
+
+
+def check_replicable(engine: EngineConfig, replicas: int) -> None:
+    """Replicas would wait for ever for a peer that takes only one of them."""
+    for name in ("prefill_workers", "decode_workers", "coordinator_address"):
+        if replicas > 1 and getattr(engine, name):
+            raise ConfigError(f"--{name} serves one engine, so it cannot be combined with {replicas} replicas")
 
 
 def json_object(flag: str, text: str) -> dict[str, Any]:

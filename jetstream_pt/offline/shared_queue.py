@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from jetstream_pt.offline.replica import Progress, Rollout, Task
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
+_CLOSE_SECONDS = 10
 
 
 @dataclass(eq=False)
@@ -43,19 +45,23 @@ class SharedQueue:
         self._results: dict[int, list[Rollout] | None] = {}  # By key, for the tasks that someone still wants.
         self._paused = False
         self._ended: str | None = None
-        for member in members:
-            for loop in (self._feed, self._collect):
-                threading.Thread(target=self._attend, args=(member, loop), name="rollouts", daemon=True).start()
+        self._threads = [
+            threading.Thread(target=self._attend, args=(member, loop), name="rollouts", daemon=True)
+            for member in members
+            for loop in (self._feed, self._collect)
+        ]
+        for thread in self._threads:
+            thread.start()
 
     @property
     def members(self) -> list[Member]:
         with self._changed:
-            self._check()
+            self.check()
             return list(self._members)
 
     def put(self, tasks: Sequence[Task], *, first: bool = False) -> None:
         with self._changed:
-            self._check()
+            self.check()
             self._results.update(dict.fromkeys(task.key for task in tasks))
             if first:
                 self._queue.extendleft(reversed(tasks))
@@ -67,7 +73,7 @@ class SharedQueue:
         """Waits for a task's results."""
         with self._changed:
             while (rollouts := self._results[key]) is None:
-                self._check()
+                self.check()
                 self._changed.wait()
             del self._results[key]
             return rollouts
@@ -88,7 +94,7 @@ class SharedQueue:
             with self._changed:
                 self._paused = True
                 self._changed.wait_for(lambda: self._ended or not (drain and any(m.tasks for m in self._members)))
-                self._check()
+                self.check()
             yield
         finally:
             with self._changed:
@@ -111,11 +117,15 @@ class SharedQueue:
             self._hand_out()
 
     def close(self) -> None:
+        """Waits for the threads: a call to an actor after Ray has shut down would start another Ray."""
         with self._changed:
             self._ended = self._ended or "the pool has been closed"
             self._changed.notify_all()
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        for thread in self._threads:
+            thread.join(max(0, deadline - time.monotonic()))
 
-    def _check(self) -> None:
+    def check(self) -> None:
         if self._ended:
             raise EngineError(self._ended)
 
@@ -137,7 +147,7 @@ class SharedQueue:
 
     def _feed(self, member: Member) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: member.unsent or member.unwanted, _POLL_SECONDS)
+            self._changed.wait_for(lambda: member.unsent or member.unwanted or self._ended, _POLL_SECONDS)
             tasks, keys, member.unsent, member.unwanted = member.unsent, member.unwanted, [], []
         if tasks:
             member.replica.submit(tasks)

@@ -4,17 +4,18 @@ import base64
 import contextlib
 import json
 import math
-import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from jetstream_pt.errors import ConfigError
+from jetstream_pt.offline.journal import replacing
 from jetstream_pt.offline.readers import MAX_COLUMNS, Row, parquet_batches, plain_name
 from jetstream_pt.offline.rows import ANSWER_COLUMNS, Answer, answer_schema, kept_name
 
 _GROUP_ROWS = 4096
 _GROUP_BYTES = 16 << 20
+_MISFITS = (ValueError, TypeError, OverflowError, OSError)
 
 
 def output_row(number: int, row: Row, answer: Answer, unit: str) -> dict[str, Any]:
@@ -66,21 +67,16 @@ def write_parquet(lines: Path, output: Path, original: Path | None) -> None:
     sources = parquet_batches(original) if original else iter(())
     held = None if kept is None else pa.Table.from_batches([], kept.schema)
 
-    draft = output.with_name(f"{output.name}.tmp")
-    with draft.open("wb") as file:
-        with pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer:
-            for rows in _groups(lines):
-                columns = {name: _column([row.get(name) for row in rows], kind) for name, kind in types.items()}
-                columns |= {each.name: _column([row.get(each.name) for row in rows], each.type) for each in answers}
-                if held is not None:
-                    while len(held) < len(rows):
-                        held = pa.concat_tables([held, pa.Table.from_batches([next(sources)])])
-                    columns |= {name: held[old][: len(rows)] for name, old in originals.items()}
-                    held = held[len(rows) :]
-                writer.write_table(pa.table(columns, schema))
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(output)
+    with replacing(output) as file, pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer:
+        for rows in _groups(lines):
+            columns = {name: _column([row.get(name) for row in rows], kind) for name, kind in types.items()}
+            columns |= {each.name: _column([row.get(each.name) for row in rows], each.type) for each in answers}
+            if held is not None:
+                while len(held) < len(rows):
+                    held = pa.concat_tables([held, pa.Table.from_batches([next(sources)])])
+                columns |= {name: held[old][: len(rows)] for name, old in originals.items()}
+                held = held[len(rows) :]
+            writer.write_table(pa.table(columns, schema))
 
 
 def _groups(lines: Path) -> Iterator[list[dict[str, Any]]]:
@@ -99,9 +95,7 @@ def _groups(lines: Path) -> Iterator[list[dict[str, Any]]]:
 def _column_types(lines: Path, skip: set[str]) -> dict[str, Any]:
     """The Arrow type of each column. None is text: for a column whose values no one type holds without loss."""
     import pyarrow as pa
-    import pyarrow.parquet
 
-    failures = (pa.ArrowException, ValueError, TypeError, OverflowError)
     types: dict[str, Any] = {} if "id" in skip else {"id": pa.null()}
     for rows in _groups(lines):
         for name in dict.fromkeys(name for row in rows for name in row if name not in skip):
@@ -109,19 +103,34 @@ def _column_types(lines: Path, skip: set[str]) -> dict[str, Any]:
             if len(types) > MAX_COLUMNS:
                 raise ConfigError(f"the rows have over {MAX_COLUMNS} columns in all; their answers are in {lines}")
             if known is not None:
-                with contextlib.suppress(*failures):
+                with contextlib.suppress(pa.ArrowException, *_MISFITS):
                     both = [pa.schema([("", kind)]) for kind in (known, pa.array([row.get(name) for row in rows]).type)]
                     types[name] = pa.unify_schemas(both, promote_options="permissive").field(0).type
-    # A widened type may not hold the earlier values, and Parquet lacks some types, such as an empty struct.
-    for rows in _groups(lines):
+    for rows in _groups(lines):  # A widened type may not hold the earlier values.
         for name, kind in types.items():
-            try:
-                if kind is not None:
-                    column = pa.array([row.get(name) for row in rows], kind)
-                    pyarrow.parquet.write_table(pa.table({"": column[:0]}), pa.BufferOutputStream())
-            except failures:
+            if kind is not None and not _holds(kind, [row.get(name) for row in rows]):
                 types[name] = None
     return types
+
+
+def _holds(kind: Any, values: list[Any]) -> bool:
+    """Parquet cannot write an empty struct, nor read deep nesting back, and Arrow makes 1.0 of true among floats."""
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    try:
+        column, trial = pa.array(values, kind), pa.BufferOutputStream()
+        pyarrow.parquet.write_table(pa.table({"": column[:0]}), trial)
+        pyarrow.parquet.read_schema(pa.BufferReader(trial.getvalue()))
+    except (pa.ArrowException, *_MISFITS):
+        return False
+    return "double" not in str(kind) or _booleans(column.to_pylist()) == _booleans(values)
+
+
+def _booleans(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_booleans, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, bool)
 
 
 def _column(values: list[Any], kind: Any) -> Any:

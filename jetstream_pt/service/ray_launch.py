@@ -18,7 +18,10 @@ from jetstream_pt.errors import ConfigError, JetstreamError
 
 logger = logging.getLogger(__name__)
 
-_ENGINE_OF_ITS_OWN = ("coordinator_address", "prefill_devices", "prefill_workers", "decode_workers", "shard_on_batch")
+_PLACED_BY_HAND = (
+    *("coordinator_address", "prefill_workers", "decode_workers"),
+    *("prefill_devices", "prefill_replicas", "data_parallel_size", "shard_on_batch"),
+)
 
 
 @contextlib.contextmanager
@@ -27,8 +30,8 @@ def launched(config: EngineConfig, ray_config: RayConfig) -> Iterator[EngineConf
     if not ray_config.use_ray:
         yield config
         return
-    for name in _ENGINE_OF_ITS_OWN:
-        if getattr(config, name):
+    for name in _PLACED_BY_HAND:
+        if getattr(config, name) != getattr(EngineConfig, name):
             raise ConfigError(f"--{name} cannot be combined with --use_ray, which places one engine on each slice")
     with ray_session(ray_config.ray_address) as ray, contextlib.ExitStack() as actors:
         plain = dataclasses.replace(config, is_disaggregated=False, num_hosts=0)

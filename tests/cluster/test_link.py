@@ -1,4 +1,5 @@
-import random
+import json
+import math
 import socket
 import struct
 import time
@@ -6,13 +7,16 @@ import time
 import ml_dtypes
 import numpy as np
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 from jetstream_pt.cluster import codec, link
+from jetstream_pt.cluster.hosts import Hosts
 from jetstream_pt.engine import messages as m
 from jetstream_pt.engine.stats import Stats
 from jetstream_pt.errors import SamplerError
 from jetstream_pt.request import PromptReport, Request, TokenEvent, TokenLogprob
-from tests.support import mixed_requests
+from tests.support import mixed_requests, wait_until
 
 
 @pytest.fixture
@@ -70,17 +74,58 @@ def test_anything_else_loses_the_link(ends, data, cause, monkeypatch):
         ends[0].receive()
 
 
-def test_damaged_frames_are_read_or_lose_the_link(ends):
-    near, raw = ends
-    text, _ = codec.encode(m.Submit(Request(1, (5, 6), mixed_requests(5, seed=0)[1][4], 9, frozenset({2}), "s")))
-    raw.sendall(link.PROTOCOL)
-    rng, lost = random.Random(0), 0
-    for _ in range(500):
-        damaged = bytearray(text)
-        damaged[rng.randrange(len(text))] = rng.choice(b'{}[]",:0-nx')
-        raw.sendall(frame(damaged)[len(link.PROTOCOL) :])
-        try:
-            near.receive()
-        except link.LinkLostError:
-            lost += 1
-    assert 100 < lost < 500
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
+scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text('a"\\🔥', max_size=3) | st.just("\ud83d")
+arrays = st.builds(
+    lambda shape, dtype: np.arange(math.prod(shape)).reshape(shape).astype(dtype).T,
+    st.lists(st.integers(0, 3), max_size=3),
+    st.sampled_from([np.int8, np.int32, np.float32, ml_dtypes.bfloat16]),
+)
+
+
+def records(inner):
+    pairs = st.tuples(inner, inner)
+    tags = st.sampled_from(["dict", "array", "Stop", 3])  # Keys that could be mistaken for the codec's own.
+    return pairs | pairs.map(m.Pages._make) | pairs.map(m.Want._make) | st.dictionaries(tags, inner, max_size=2)
+
+
+@seeded
+@given(st.recursive(scalars | arrays, records, max_leaves=6))
+def test_the_codec_gives_back_what_it_was_given(value):
+    assert repr(codec.decode(*codec.encode(value))) == repr(value)
+
+
+def tagged(inner):
+    tags = st.sampled_from(["Request", "PromptReport", "dict", "array", "error", "Submit", "Stats", "SetWeights"])
+    fields = st.sampled_from([2, 3, 4, 6]).flatmap(lambda size: st.lists(inner, min_size=size, max_size=size))
+    return fields | st.dictionaries(tags, fields | inner, max_size=2)
+
+
+@seeded
+@given(st.recursive(scalars | st.sampled_from([0, "int8", 10**400]), tagged, max_leaves=8))
+@example({"PromptReport": [0, 10**400, 0]})
+@example({"array": [0, "int8", [10**30]]})
+def test_any_json_is_decoded_or_refused_with_one_kind_of_error(document):
+    try:
+        value = codec.decode(json.dumps(document).encode(), [np.zeros(4, np.uint8)])
+    except ValueError:
+        return
+    assert "SetWeights(" not in repr(value)
+
+
+def test_followers_are_not_told_to_stop_cleanly_once_a_host_is_lost():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        doomed, other = (link.Link(socket.create_connection(server.getsockname())) for _ in range(2))
+        leader = Hosts(0, {host: link.Link(server.accept()[0]) for host in (1, 2)})
+    leader.started(lambda batch: None)
+    for follower in (doomed, other):
+        follower.send(({}, 1))
+    leader.agree({}, 1)
+    other.receive()
+    doomed.close()
+    wait_until(lambda: leader._failure)
+    leader.relay([m.Stop()])
+    leader.leave()
+    with pytest.raises(link.LinkLostError):
+        other.receive()
+    other.close()

@@ -1,23 +1,29 @@
 """Reading, writing and resuming, around an engine that only echoes."""
 
+import bz2
 import datetime
 import decimal
+import errno
 import gzip
 import itertools
 import json
+import os
 import random
+import resource
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from jetstream_pt.config import EngineConfig
-from jetstream_pt.errors import ConfigError
+from jetstream_pt.errors import ConfigError, EngineError
 from jetstream_pt.offline import lines, readers, writers
 from jetstream_pt.offline.batch import run_batch
+from jetstream_pt.offline.ray_data import Processor
 from jetstream_pt.offline.rows import Question, answer_rows
 from jetstream_pt.offline.settings import BatchConfig, PoolConfig, RowConfig
 from jetstream_pt.params import SamplingParams
+from jetstream_pt.request import Delta
 from tests.offline.stand_in import EchoService, echo
 
 ENGINE = EngineConfig(model_id="echo")
@@ -47,6 +53,7 @@ SAVED = {
     "blank lines": lambda text: ("\n \n" + text + "\n\n").encode(),
     "no last newline": lambda text: text[:-1].encode(),
     "header case": lambda text: text.replace("prompt", " Prompt").replace("id", "ID").encode(),
+    "bzip2 -1": lambda text: bz2.compress(text.encode(), 1),
     "gzip of utf-16": lambda text: gzip.compress(text.encode("utf-16")),
 }
 
@@ -111,6 +118,15 @@ def test_a_stray_quote_or_comma_spoils_one_row(run, monkeypatch):
         *(("a", None), ("b", "FINE"), ("c", None), ("d", None), ("e", "LAST"))
     ]
     assert len(rows) == 9 and "line 2: " in rows[0]["error"] and "line 4: the row has 3 cells" in rows[2]["error"]
+
+
+def test_quotes_that_never_close_are_not_followed_again_from_every_line(monkeypatch):
+    fed, reader = itertools.count(), readers.csv.reader
+    monkeypatch.setattr(readers.csv, "reader", lambda lines, **how: reader((next(fed) and x for x in lines), **how))
+    next(fed)
+    records = list(readers._records((lines.Line(number, 'a","b') for number in range(1, 501)), ","))
+    assert len(records) == 500 and all("do not pair up" in problem for *_, problem in records)
+    assert next(fed) < 2500
 
 
 @pytest.mark.parametrize(
@@ -204,6 +220,11 @@ def test_json_columns_that_disagree_become_text_in_parquet(run, monkeypatch, gro
     assert [sample["text"] for sample in rows[1]["samples"]] == ["B", "B"]
 
 
+@pytest.mark.parametrize("value", ["[1.5, true]", "[" * 90 + "]" * 90], ids=["true among floats", "deep"])
+def test_what_parquet_would_change_or_not_read_back_becomes_text(run, value):
+    assert run("in.jsonl", f'{{"prompt": "a", "x": {value}}}', "out.parquet")[0]["x"] == value
+
+
 def failing_after(count):
     def answerer(*arguments):
         answers = list(itertools.islice(echo(*arguments), count))
@@ -233,13 +254,55 @@ def test_an_interrupted_job_resumes_past_a_torn_row(run, tmp_path, output):
     assert run("in.txt", output=output) == expected and run.summary.resumed == 0
 
 
+@pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
+def test_a_file_that_cannot_grow_is_one_line_and_the_job_resumes(run, tmp_path, output):
+    expected = run("in.txt", TWENTY * 100, "whole" + output)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        with pytest.raises(ConfigError, match=rf"^cannot write \S+{output}\S*: File too large; .* to resume$"):
+            run("in.txt", output=output)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert run("in.txt", output=output) == expected and run.summary.resumed
+
+
+@pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
+def test_the_disk_may_fill_at_any_sync(run, tmp_path, monkeypatch, output):
+    expected = run("in.txt", TWENTY, "whole" + output)
+    for room in itertools.count():
+        syncs = itertools.count()
+
+        def fsync(_, room=room, syncs=syncs):
+            if next(syncs) >= room:
+                raise OSError(errno.ENOSPC, "No space left on device")
+
+        monkeypatch.setattr(os, "fsync", fsync)
+        try:
+            run("in.txt", output=f"{room}{output}")
+            break
+        except ConfigError as error:
+            assert "No space left on device" in str(error) and not list(tmp_path.glob("*.tmp"))
+        monkeypatch.setattr(os, "fsync", lambda _: None)
+        assert run("in.txt", output=f"{room}{output}") == expected
+    assert room >= 5
+
+
+def test_a_lost_engine_stops_the_job_and_spoils_no_row():
+    service = EchoService()
+    service.submit = lambda job, sink: sink(Delta(0, None, "", "error", error=EngineError("worker is lost")))
+    with pytest.raises(EngineError, match="worker is lost"):
+        next(answer_rows(service, [Question(0, {"prompt": "a"})], SamplingParams(), RowConfig()))
+
+
 def test_resuming_onto_anything_else_is_refused(run, tmp_path):
     (tmp_path / "model").mkdir()
     weights, output, record = (
         tmp_path / name for name in ("model/a.safetensors", "out.jsonl", "out.jsonl.resume.json")
     )
     weights.write_text("old")
-    engine = EngineConfig(model_id=tmp_path / "model", hf_token="secret")
+    (tmp_path / "plugin.py").write_text("old")
+    engine = EngineConfig(model_id=tmp_path / "model", hf_token="secret", sampler_plugin=tmp_path / "plugin.py")
     with pytest.raises(KeyboardInterrupt):
         run("in.txt", TWENTY, answerer=failing_after(5), engine=engine)
     assert "secret" not in record.read_text()
@@ -247,7 +310,8 @@ def test_resuming_onto_anything_else_is_refused(run, tmp_path):
         run("in.txt", engine=engine, max_tokens=9)
     for path, old, new, message in [
         (tmp_path / "in.txt", "p19", "p91", "the input has changed"),
-        (weights, "old", "new", "the model has changed"),
+        (weights, "old", "new", "the model or a plugin has changed"),
+        (tmp_path / "plugin.py", "old", "new", "the model or a plugin has changed"),
         (output, "P1", "Q1", "has been edited"),
         (record, '"version": 1', '"version": 2', "has version 2"),
         (record, '"rows"', "", "is damaged"),
@@ -282,5 +346,7 @@ def test_a_long_run_of_bad_rows_is_reported_as_it_goes():
 def test_flags_that_would_do_nothing_are_refused():
     with pytest.raises(ConfigError, match="--ray_address needs --replicas"):
         PoolConfig(ray_address="auto")
+    with pytest.raises(ConfigError, match="--decode_workers serves one engine"):
+        Processor("echo", replicas=2, decode_workers=["127.0.0.1:1"])
     with pytest.raises(ConfigError, match=r"--params: .*did you mean 'top_k'"):
         BatchConfig(input="a", output="b", params='{"topk": 1}')

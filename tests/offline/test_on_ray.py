@@ -5,12 +5,13 @@ import ipaddress
 import itertools
 import os
 import signal
+from unittest import mock
 
 import jax
 import psutil
 import pytest
 
-from jetstream_pt import ConfigError, SamplingParams
+from jetstream_pt import ConfigError, EngineError, SamplingParams
 from jetstream_pt.cli.main import main
 from jetstream_pt.cluster.ray_runtime import ray_session
 from jetstream_pt.config import EngineConfig
@@ -66,6 +67,10 @@ def test_rollouts_survive_the_loss_of_an_actor(ray, model, other_weights):
         kill_actor(ray, "Replica")
         assert content(itertools.chain(first, *batches)) == expected
         assert pool.update_weights(model) == 2 and pool.slots == 4
+    # Had the pool ended its Ray, any later call into it would start another.
+    assert not any(thread.is_alive() for thread in pool._queue._threads)
+    with mock.patch.object(ray, "put", side_effect=AssertionError), pytest.raises(EngineError, match="closed"):
+        pool.update_weights(other_weights)
 
 
 def test_the_processor_adds_answers_to_a_dataset(ray, model):
