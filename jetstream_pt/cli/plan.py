@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import logging
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -15,8 +14,6 @@ from jetstream_pt.scheduling import buckets
 
 if TYPE_CHECKING:
     from jetstream_pt.planning.plan import Plan
-
-logger = logging.getLogger(__name__)
 
 DOES_NOT_FIT = 2  # An exit status that a script can tell from a mistake in the flags.
 _NO_MODEL = "-"  # Lets the engine's flags be read for --traffic, which needs no model.
@@ -56,7 +53,6 @@ def main(argv: list[str]) -> int:
     compiler.require_compiler()
     from jetstream_pt.planning.plan import make_plan
 
-    logger.info("Planning for %s; a model that fits takes about a minute to compile", slice_.name)
     plan = make_plan(engine_config, slice_, config.sequence_length, config.prompt_length)
     print(json.dumps(dataclasses.asdict(plan), indent=2) if config.json else describe(plan))
     return 0 if plan.fits else DOES_NOT_FIT

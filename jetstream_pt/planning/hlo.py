@@ -96,6 +96,7 @@ class Module:
             if instruction.opcode not in _VIEWS
             and any((result.dtype, result.size) in sizes for result in instruction.results)
             and not self._contains(instruction, "scatter", "dynamic-update-slice")
+            and not (instruction.opcode == "custom-call" and "output_to_operand_aliasing" in instruction.attributes)
         ]
 
     def weight_copies(self, stacks: set[Shape]) -> list[Instruction]:

@@ -1,5 +1,6 @@
 """Compiles the server's programs for a slice, and reports what they need of it."""
 
+import logging
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,8 @@ from jetstream_pt.errors import ConfigError
 from jetstream_pt.planning import hlo
 from jetstream_pt.planning.fit import Fit, fit, remedies
 from jetstream_pt.planning.slices import Slice
+
+logger = logging.getLogger(__name__)
 
 VERSION = 1
 DEFAULT_LENGTH = 2048
@@ -128,6 +131,7 @@ def _compile(fitted: Fit, plan: Plan) -> str | None:
     held = programs.state, [programs.masks(rows) for rows in sizes.row_buckets]
     plan.state_per_chip_bytes = per_chip * bytes_per_device(held) - plan.pool_per_chip_bytes
 
+    logger.info("The weights and the cache fit. Compiling %d programs, which takes a few minutes", len(everything))
     started, cpu_started = time.perf_counter(), time.process_time()
     try:
         compiled: dict[tuple[str, int], Any] = {(each.kind, each.size): each.lower().compile() for each in everything}

@@ -12,9 +12,10 @@ from jetstream_pt.config import EngineConfig
 from jetstream_pt.errors import ConfigError
 from jetstream_pt.kernels import Quantization
 from jetstream_pt.kernels.reference import ReferenceBackend
-from jetstream_pt.kernels.tpu import check, create_backend, tuning
+from jetstream_pt.kernels.tpu import TpuBackend, check, create_backend, row_cache, tuning
 from jetstream_pt.kernels.tpu.check import AttentionCase
 from jetstream_pt.kernels.tpu.grouped_matmul import grouped_matmul
+from jetstream_pt.kernels.tpu.row_write import row_write
 from jetstream_pt.kernels.tpu.tuning import Blocks
 from tests.tpu.simulated import simulated_tpu, target_of
 
@@ -42,14 +43,23 @@ def test_wrapper_of_jaxs_kernel_matches_the_reference(case, devices, dtype):
     ],
     ids=["int8, shared lanes", "int8, sharded", "wide heads"],
 )
-def test_row_attention_matches_the_reference(case, devices, dtype):
+def test_row_attention_matches_the_reference(case, devices, dtype, monkeypatch):
     # This interpreter models copies and semaphores, fills fresh memory with NaN and refuses reads out of bounds.
-    interpret = pltpu.InterpretParams() if devices == 1 else True
-    backend = simulated_tpu(interpret=interpret)
+    backend = simulated_tpu(interpret=pltpu.InterpretParams() if devices == 1 else True)
+    # It is too slow for a write of hundreds of tokens, and sees a short one in the test of layouts.
+    monkeypatch.setattr(row_cache, "row_write", lambda *arguments: row_write(*arguments[:3], interpret=True))
     shard = case.pool(target_of(backend, devices, dtype), 1, 1).shard
     tuned = ((backend.tuning_key(case.heads // devices, shard), Blocks(80, 2 * case.page_size)),)
     target = target_of(dataclasses.replace(backend, tuned=tuned), devices, dtype)
     assert check.attention_error(target, case) < check.tolerance(target)
+
+
+@pytest.mark.parametrize(("dtype", "exact"), [(jnp.float32, True), (jnp.bfloat16, False)])
+def test_jaxs_kernel_is_told_not_to_round_float32(dtype, exact):
+    case, target = AttentionCase(2, 1, 128), target_of(TpuBackend(device_kind="TPU v5 lite"), 1, dtype)
+    spans = check.make_spans([], np.zeros((2, 1), int), case.page_size, 16)
+    attend = jax.make_jaxpr(lambda *operands: kernels.attention(target, *operands, 0, spans, case.scoring))
+    assert ("Precision.HIGHEST" in str(attend(*case.operands(target, 16, 0), case.pool(target, 1, 2)))) == exact
 
 
 @pytest.mark.parametrize("quantized", [False, True])
@@ -110,7 +120,8 @@ def test_pages_behind_a_window_are_not_handed_to_jaxs_kernel():
 
 @pytest.mark.parametrize(("kv_heads", "head_dim", "quantized"), [(5, 48, False), (3, 80, True), (2, 160, False)])
 def test_pages_convert_to_and_from_the_reference_layout(kv_heads, head_dim, quantized):
-    case, backend = AttentionCase(kv_heads, kv_heads, head_dim, quantized), simulated_tpu()
+    case = AttentionCase(kv_heads, kv_heads, head_dim, quantized)
+    backend = simulated_tpu(interpret=pltpu.InterpretParams())
     _, k, v = (x.reshape(9, kv_heads, head_dim) for x in case.operands(target_of(backend), 9, 0))
 
     @jax.jit

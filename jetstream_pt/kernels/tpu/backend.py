@@ -86,8 +86,10 @@ class TpuBackend(ReferenceBackend):
         return dict(zip(self.pool_buffers(shard), arrays, strict=True))
 
     def write(self, pool: Pool, k: jax.Array, v: jax.Array, destinations: jax.Array) -> Pool:
-        write = row_cache.write if _by_row(pool.shard) else head_cache.write
-        arrays = write(_cache(pool.arrays), k, v, destinations)
+        if _by_row(pool.shard):
+            arrays = row_cache.write(_cache(pool.arrays), k, v, destinations, self.interpret)
+        else:
+            arrays = head_cache.write(_cache(pool.arrays), k, v, destinations)
         return dataclasses.replace(pool, arrays=dict(zip(sorted(pool.arrays), arrays, strict=True)))
 
     def attend(self, q: jax.Array, pool: Pool, spans: Spans, scoring: Scoring) -> jax.Array:

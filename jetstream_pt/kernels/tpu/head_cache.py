@@ -100,8 +100,9 @@ def attend(
     outputs, done = [], 0
     for part in cache:
         width = part.shape[2] // 2 * fold * group
-        outputs.append(
-            kernel(
+        # The kernel names no precision, and a TPU would round float32 operands to bfloat16.
+        with jax.default_matmul_precision("highest" if q.dtype == jnp.float32 else None):
+            out = kernel(
                 q[:, done : done + width],
                 part,
                 lengths,
@@ -115,7 +116,7 @@ def attend(
                 num_kv_pages_per_block=max(1, min(blocks.keys // part.shape[1], spans.page_table.shape[1])),
                 vmem_limit_bytes=vmem_bytes,
             )
-        )
+        outputs.append(out)
         done += width
     out = jnp.concatenate(outputs, axis=1)[..., : fold * head_dim].reshape(tokens, -1, fold, group, fold, head_dim)
     out = jnp.where(own, out, 0).sum(axis=4).reshape(tokens, -1, head_dim)[:, :heads]

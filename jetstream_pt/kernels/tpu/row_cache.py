@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jetstream_pt.kernels.operands import Spans
 from jetstream_pt.kernels.reference import to_int8
 from jetstream_pt.kernels.tpu.row_attention import row_attention
+from jetstream_pt.kernels.tpu.row_write import row_write
 from jetstream_pt.kernels.tpu.tuning import LANES, round_up
 
 Cache = tuple[jax.Array, ...]  # The rows, and their scales if they are int8.
@@ -55,16 +56,12 @@ def unpack_scales(scales: jax.Array, kv_heads: int) -> list[jax.Array]:
     return [scales[..., i : 2 * kv_heads : 2] for i in (0, 1)]
 
 
-def write(cache: Cache, k: jax.Array, v: jax.Array, destinations: jax.Array) -> Cache:
+def write(cache: Cache, k: jax.Array, v: jax.Array, destinations: jax.Array, interpret: Any) -> Cache:
     """Stores k and v, [tokens, kv heads, head size], in place."""
-    rows, *scales = cache
-    page, offset = jnp.divmod(destinations, rows.shape[1])
-    # Only padding tokens collide, and nobody reads what they leave.
-    if scales:
-        (k, k_scales), (v, v_scales) = to_int8(k), to_int8(v)
-        fresh = pack_scales(k_scales[..., 0], v_scales[..., 0])
-        scales = [scales[0].at[page, :, offset].set(fresh, unique_indices=True)]
-    return rows.at[page, offset].set(pack(k, v).astype(rows.dtype), unique_indices=True), *scales
+    if len(cache) == 1:
+        return row_write(cache, (pack(k, v),), destinations, interpret)
+    (k, k_scales), (v, v_scales) = to_int8(k), to_int8(v)
+    return row_write(cache, (pack(k, v), pack_scales(k_scales[..., 0], v_scales[..., 0])), destinations, interpret)
 
 
 def attend(q: jax.Array, cache: Cache, spans: Spans, kv_heads: int, **options: Any) -> jax.Array:
