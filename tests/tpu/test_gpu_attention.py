@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 
+from jetstream_pt import kernels
+from jetstream_pt.errors import ConfigError
 from jetstream_pt.kernels.gpu import GpuBackend
 from jetstream_pt.kernels.tpu import check
 from jetstream_pt.kernels.tpu.check import AttentionCase
@@ -33,3 +35,16 @@ def test_lowers_for_cuda(case, devices, dtype, bucket):
     attend = jax.jit(lambda q, pool, spans: target.backend.attend(q, pool, spans, case.scoring))
     with jax.sharding.use_abstract_mesh(AbstractMesh((1,), ("x",), abstract_device=h100)):
         assert "triton" in attend.trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_an_int8_pool_that_would_overflow_the_offsets_is_refused():
+    def pool(pages, quantized=True):
+        return kernels.abstract_pool(target_of(GpuBackend()), 32, 8, 128, 16, pages, quantized).arrays["k"]
+
+    with pytest.raises(ConfigError, match="total_num_pages=4095"):
+        pool(4097)
+    assert pool(4095 + 1).size == 2**31 and pool(8193).size > 2**32 and pool(4097, quantized=False).size > 2**31
+
+
+def test_pages_grow_to_keep_the_page_table_small():
+    assert [GpuBackend().default_page_size(length, 256) for length in (8192, 1 << 17, 1 << 24)] == [16, 256, 1024]
