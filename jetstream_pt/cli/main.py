@@ -15,6 +15,8 @@ from jetstream_pt.errors import ConfigError, JetstreamError
 
 logger = logging.getLogger(__name__)
 
+_LONGEST_MESSAGE = 4000
+
 COMMANDS = {
     "serve": "Serve a model over JetStream's gRPC and OpenAI's HTTP protocol.",
     "interactive": "Chat with a model at the terminal, or answer lines from a pipe.",
@@ -55,8 +57,15 @@ def _guarded(work: Callable[[], int]) -> int:
         return 128 + signal.SIGPIPE
     except (JetstreamError, OSError, MemoryError) as error:
         logger.debug("the command failed", exc_info=True)
-        print(f"jpt: error: {' '.join(str(error).split()) or type(error).__name__}", file=sys.stderr)
+        print(f"jpt: error: {_one_line(str(error)) or type(error).__name__}", file=sys.stderr)
         return 1
+
+
+def _one_line(message: str) -> str:
+    """A message may quote a file, whose text must not flood the terminal or steer it."""
+    if len(message) > _LONGEST_MESSAGE:
+        message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in " ".join(message.split()))
 
 
 def _run(argv: list[str]) -> int:

@@ -6,6 +6,7 @@ Importing this module needs the `torch` extra.
 import contextlib
 import contextvars
 import functools
+import inspect
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
@@ -65,6 +66,10 @@ class TorchProgram:
             self.tied = bool(self.embedding) and modules[self.head].weight is modules[self.embedding].weight
             self.biased = {name for name in self.matrices if getattr(modules[name], "bias", None) is not None}
             tensors = dict(self.module.named_parameters(remove_duplicate=False))
+            names: dict[int, list[str]] = {}
+            for name, tensor in tensors.items():
+                names.setdefault(id(tensor), []).append(name)
+            self.shared = [twins for twins in names.values() if len(twins) > 1]
             self.parameters = {
                 name: tuple(tensor.shape)
                 for name, tensor in tensors.items()
@@ -200,6 +205,8 @@ def _without_weights(values: Mapping[str, Any]) -> Any:
         raise ConfigError(f"it has layers other than attention ({min(others)})")
     if not model_class.is_backend_compatible():
         raise ConfigError("its attention cannot be replaced through transformers' attention interface")
+    if "position_ids" not in inspect.signature(model_class.forward).parameters:
+        raise ConfigError("it cannot be told its tokens' positions")
 
     def to_meta(module: Any, name: str, parameter: Any) -> Any:
         return parameter if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), requires_grad=False)

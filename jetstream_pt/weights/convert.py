@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import secrets
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO
@@ -161,6 +162,9 @@ def _staging(folder: str) -> Iterator[Callable[[str], contextlib.AbstractContext
     with files.reporting(f"write to {folder}"):
         try:
             system.makedirs(inner, exist_ok=True)
+            for left in system.ls(inner, detail=False):  # By a run that was killed.
+                if re.fullmatch(r"\..+\.[0-9a-f]{8}\.partial", os.path.basename(left)):
+                    system.rm_file(left)
             yield create
             for name in reversed(list(staged)):
                 system.mv(staged[name], files.join(inner, name))
@@ -168,7 +172,7 @@ def _staging(folder: str) -> Iterator[Callable[[str], contextlib.AbstractContext
         finally:
             for partial in staged.values():
                 with contextlib.suppress(OSError):
-                    system.rm(partial)
+                    system.rm_file(partial)
 
 
 def _write_torch(file: IO[bytes], layout: TensorLayout, arrays: Iterator[np.ndarray], metadata: dict[str, str]) -> str:
@@ -192,5 +196,8 @@ def _write_torch(file: IO[bytes], layout: TensorLayout, arrays: Iterator[np.ndar
             digest.update(data)
             return file.write(data)
 
-    torch.save(state, Hashing())
+    try:
+        torch.save(state, Hashing())
+    except RuntimeError as error:  # After a failed write PyTorch fails to finish its archive, and reports only that.
+        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
     return digest.hexdigest()

@@ -38,7 +38,7 @@ def fetch_small_files(model_id: str, token: str, *, config_only: bool) -> str:
         return folder
     from huggingface_hub import snapshot_download
 
-    wanted = ["config.json"] if config_only else [*SMALL_FILES, *INDEX_FILES]
+    wanted = ["config.json"] if config_only else [*SMALL_FILES, *INDEX_FILES, "additional_chat_templates/*.jinja"]
     with _reporting(model_id):
         return str(snapshot_download(model_id, allow_patterns=wanted, token=token or None))
 
@@ -63,9 +63,12 @@ def has_tokenizer(folder: str) -> bool:
 
 
 def _has_weights(folder: str) -> bool:
+    """Whether the files that loading will choose are all there: safetensors come first, even if they are not."""
     names = set(os.listdir(folder))
-    indexes = [files.join(folder, index) for index in INDEX_FILES if index in names]
-    return bool(names.intersection(SINGLE_FILES)) or any(names.issuperset(indexed_files(index)) for index in indexes)
+    for index, single in zip(INDEX_FILES, SINGLE_FILES, strict=True):
+        if single in names or index in names:
+            return single in names or names.issuperset(indexed_files(files.join(folder, index)))
+    return False
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import numpy as np
 
 from jetstream_pt.errors import ConfigError
 from jetstream_pt.weights import files
-from jetstream_pt.weights.tensors import Stored, refuse_lfs_pointer, truncated
+from jetstream_pt.weights.tensors import Stored, are_sizes, refuse_lfs_pointer, truncated
 
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
@@ -52,7 +52,7 @@ def read_safetensors(path: str) -> tuple[dict[str, Stored], dict[str, str]]:
             shape, (first, last) = tuple(entry["shape"]), entry["data_offsets"]
             # A type that we do not know is refused by name if the model turns out to need the tensor.
             dtype = _DTYPES.get(entry["dtype"], str(entry["dtype"]))
-            valid = all(type(number) is int and number >= 0 for number in (*shape, first, last))
+            valid = are_sizes(shape) and are_sizes((first, last))
             valid = valid and (dtype not in _CODES or last - first == math.prod(shape) * np.dtype(dtype).itemsize)
         except (KeyError, TypeError, ValueError):
             valid = False

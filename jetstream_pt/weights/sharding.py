@@ -1,6 +1,5 @@
 """What a sharding file means: which dimension of each matrix is split over the devices."""
 
-import logging
 import re
 
 from jetstream_pt.config import EngineConfig
@@ -11,8 +10,6 @@ from jetstream_pt.models.families import FAMILIES
 from jetstream_pt.weights import names, sharding_file
 from jetstream_pt.weights.names import Key, Names
 from jetstream_pt.weights.sharding_file import Entry
-
-logger = logging.getLogger(__name__)
 
 # Listed in jetstream-pytorch's files, though no model of ours or theirs has a use for them.
 _UNUSED = re.compile(r"freqs_cis|layers\.\*\.attention\.wqkv\.weight")
@@ -50,12 +47,7 @@ def read_splits(model: ModelConfig, config: EngineConfig, devices: int) -> dict[
             raise rules.error(line, "the experts' w1, w3 and w2 must have axes 1, 1 and 2, or all -1")
     if devices == 1:
         return dict.fromkeys(splits)
-    if lines := rules.overruled(config.quantize_weights):
-        logger.info(
-            "%s: scales and biases are held with their weight and norms are replicated, whatever lines %s say",
-            rules.path,
-            ", ".join(map(str, lines)),
-        )
+    sharding_file.warn_of_no_effect(rules.path, rules.overruled(config.quantize_weights))
     return splits
 
 
@@ -90,18 +82,18 @@ class _Rules:
     def split(self, key: Key) -> Split:
         return self._meaning(key[0], self.entry(key), scale=False)
 
-    def overruled(self, quantized: bool) -> list[int]:
+    def overruled(self, quantized: bool) -> list[Entry]:
         """The lines that ask for a vector to lie otherwise than the kernels hold it."""
-        lines = [entry.line for (role, _), entry in self.weights.items() if role.endswith("norm") and entry.axis == 0]
+        lines = [entry for (role, _), entry in self.weights.items() if role.endswith("norm") and entry.axis == 0]
         followers = [(key, entry, False) for key, entry in self.weights.items() if key[0].endswith("_bias")]
-        followers += [(key, entry, True) for key, entry in self._scales.items() if quantized and key[0] != "embedding"]
+        followers += [(key, entry, True) for key, entry in self._scales.items() if quantized]
         for (role, layer), entry, scale in followers:
             owner = role.removesuffix("_bias")
             if weight := self.weights.get((owner, layer)) or self.weights.get((owner, None)):
                 split = self._meaning(owner, weight, scale=False)
                 if self._meaning(role, entry, scale) != (split if split in self._axes(role, scale).values() else None):
-                    lines.append(entry.line)
-        return sorted(lines)
+                    lines.append(entry)
+        return lines
 
     def _meaning(self, role: str, entry: Entry, scale: bool) -> Split:
         return None if entry.axis is None else self._axes(role, scale)[entry.axis]

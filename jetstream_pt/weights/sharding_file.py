@@ -1,10 +1,11 @@
 """Reads a sharding file: a flat YAML mapping from a weight's name to an axis."""
 
 import codecs
+import logging
 import os
 import re
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ import yaml
 
 from jetstream_pt.errors import ConfigError
 from jetstream_pt.weights import files
+
+logger = logging.getLogger(__name__)
 
 MAX_BYTES = 1 << 20  # Naming every tensor and scale of a 126-layer model takes 100 kB.
 MAX_NAME_LENGTH = 200
@@ -81,6 +84,16 @@ def read_entries(path: str) -> list[Entry]:
     return entries
 
 
+def warn_of_no_effect(path: str, entries: Sequence[Entry]) -> None:
+    """For lines that ask a vector to lie otherwise than the kernels hold it."""
+    if entries:
+        logger.warning(
+            "%s: scales and biases lie with their weight and norms are replicated, so these lines have no effect: %s",
+            path,
+            ", ".join(f"{entry.line} ({entry.name})" for entry in sorted(entries, key=lambda entry: entry.line)),
+        )
+
+
 def _decode(data: bytes) -> str:
     # Names and axes are ASCII, so a byte that does not decode can only matter by making a name unknown.
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
@@ -92,12 +105,20 @@ def _decode(data: bytes) -> str:
     return data.decode("utf-8", "replace")
 
 
+def _events(text: str) -> Iterator[Any]:
+    loader = yaml.SafeLoader(text)
+    try:
+        while loader.check_event():
+            yield loader.get_event()
+    except (ValueError, OverflowError):  # PyYAML passes on what `int` and `chr` raise.
+        raise yaml.MarkedYAMLError(problem="a number is too large", problem_mark=loader.get_mark()) from None
+
+
 def _scalars(text: str, path: str) -> Iterator[tuple[str, int]]:
     """Names and values in turn, with their lines. Nesting is refused at once, so an alias is only ever a scalar."""
     anchors: dict[str, str] = {}
     inside = False
-    event: Any
-    for event in yaml.parse(text, yaml.SafeLoader):
+    for event in _events(text):
         line = event.start_mark.line + 1
         if isinstance(event, yaml.MappingStartEvent) and not inside:
             inside = True

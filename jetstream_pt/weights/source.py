@@ -41,6 +41,7 @@ class ModelSource:
 def open_model(config: EngineConfig, *, config_only: bool = False) -> ModelSource:
     """Fetches small files only. `config_only` is for planning: no tokenizer, and no download for a built-in id."""
     folder, on_hub = None, False
+    _warn_of_unused(config)
     if config.model_id:
         name, folder = config.model_id, _local_folder(config)
         if folder is None:
@@ -81,6 +82,16 @@ def open_model(config: EngineConfig, *, config_only: bool = False) -> ModelSourc
         fetch_weights=None if random else fetch_weights,
         torch_program=program,
     )
+
+
+def _warn_of_unused(config: EngineConfig) -> None:
+    """Upstream's commands often carry these, so they are not refused."""
+    if config.model_id and config.size != EngineConfig.size:
+        logger.warning("--size has no effect: the configuration in %s gives the sizes", config.model_id)
+    if config.checkpoint_path and config.internal_use_random_weights:
+        logger.warning("--checkpoint_path has no effect with --internal_use_random_weights")
+    if config.quantize_exclude_layers and not config.quantize_weights:
+        logger.warning("--quantize_exclude_layers has no effect without --quantize_weights")
 
 
 def _torch_program(fields: Fields) -> "TorchProgram":

@@ -17,6 +17,7 @@ from jetstream_pt.weights import files
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _READ_BYTES = 64 << 20  # Remote files pass through a buffer of this size.
 _SAMPLE_BYTES = 4096
+MAX_RANK = 16
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,15 @@ def concatenate(name: str, parts: Sequence[Stored], axis: int) -> Stored:
         return whole
 
     return Stored(shape, first.dtype, read, lambda: b"".join(part.sample() for part in parts))
+
+
+def are_sizes(numbers: Any) -> bool:
+    """Whether a file's shape, strides or offsets are a few whole numbers, so that arithmetic on them is quick."""
+    return (
+        isinstance(numbers, list | tuple)
+        and len(numbers) <= MAX_RANK
+        and all(type(number) is int and 0 <= number < 1 << 63 for number in numbers)
+    )
 
 
 def truncated(path: str, size: int, needed: int) -> ConfigError:

@@ -1,10 +1,7 @@
 """Files saved by `torch.save`, read without PyTorch and without running anything that they name."""
 
-import collections
 import dataclasses
-import io
 import math
-import pickle
 import struct
 import zipfile
 from typing import IO, Any
@@ -13,9 +10,10 @@ import numpy as np
 
 from jetstream_pt.errors import ConfigError
 from jetstream_pt.weights import files
-from jetstream_pt.weights.tensors import Stored, refuse_lfs_pointer
+from jetstream_pt.weights.plain_pickle import unpickle
+from jetstream_pt.weights.tensors import Stored, are_sizes, refuse_lfs_pointer
 
-MAX_PICKLE_BYTES = 64 << 20  # The pickle lists the tensors; their data lies beside it.
+MAX_PICKLE_BYTES = 8 << 20  # The pickle lists the tensors, in about 150 bytes each; their data lies beside it.
 
 _STORAGES = {
     "BFloat16Storage": "bfloat16",
@@ -48,7 +46,7 @@ def read_torch(path: str) -> dict[str, Stored]:
             raise ConfigError(f"{path} is a bare pickle, as PyTorch wrote before 1.6: save it again with a newer one")
         try:
             with zipfile.ZipFile(file) as archive:
-                state = _WeightsUnpickler(path, file, archive).load()
+                state = _Archive(path, file, archive).state()
         except ConfigError:
             raise
         except Exception as error:  # A damaged pickle can raise nearly anything.
@@ -58,33 +56,36 @@ def read_torch(path: str) -> dict[str, Stored]:
             state = state[wrapper]
     if not isinstance(state, dict):
         raise ConfigError(f"{path} does not hold a state dict")
-    return {str(name): value for name, value in state.items() if isinstance(value, Stored)}
+    return {name: value for name, value in state.items() if isinstance(value, Stored)}
 
 
-class _WeightsUnpickler(pickle.Unpickler):
+class _Archive:
     def __init__(self, path: str, file: IO[bytes], archive: zipfile.ZipFile) -> None:
         self._path, self._file, self._archive = path, file, archive
         self._root = archive.namelist()[0].split("/")[0]
-        index = archive.getinfo(f"{self._root}/data.pkl")
-        if index.file_size > MAX_PICKLE_BYTES:
-            raise ConfigError(f"{path} has a pickle of {index.file_size:,} bytes; the limit is {MAX_PICKLE_BYTES:,}")
-        super().__init__(io.BytesIO(archive.read(index)))
 
-    def find_class(self, module: str, name: str) -> Any:
+    def state(self) -> Any:
+        with self._archive.open(f"{self._root}/data.pkl") as index:
+            data = index.read(MAX_PICKLE_BYTES + 1)
+        if len(data) > MAX_PICKLE_BYTES:
+            raise ConfigError(f"{self._path} has a pickle larger than the limit of {MAX_PICKLE_BYTES:,} bytes")
+        return unpickle(data, self._find, self._storage)
+
+    def _find(self, module: str, name: str) -> Any:
         if module == "torch" and name in _STORAGES:
             return _STORAGES[name]
         match module, name:
             case "collections", "OrderedDict":
-                return collections.OrderedDict
+                return lambda: {}  # noqa: PIE807  `dict` would take arguments, and hash them.
             case "torch._utils", "_rebuild_tensor_v2":
                 return lambda storage, start, shape, strides, *rest: self._tensor(storage, start, shape, strides)
             case "torch._utils", "_rebuild_parameter":
                 return lambda tensor, *rest: tensor
         raise ConfigError(f"{self._path} holds more than weights: it asks for {f'{module}.{name}'!r}, which is not run")
 
-    def persistent_load(self, pid: Any) -> _Storage:
-        _, dtype, key, *_ = pid
-        entry = self._archive.getinfo(f"{self._root}/data/{key}")
+    def _storage(self, pid: Any) -> _Storage:
+        dtype, key = pid[1:3]
+        entry = self._archive.getinfo(self._root + "/data/" + key)  # Unlike formatting, this takes only text.
         if entry.compress_type != zipfile.ZIP_STORED or dtype not in _STORAGES.values():
             raise ValueError(f"storage {key} is compressed or of an unknown type")
         # The data follows a local header of 30 bytes, a name and an extra field.
@@ -93,9 +94,11 @@ class _WeightsUnpickler(pickle.Unpickler):
         return _Storage(offset, entry.file_size, dtype)
 
     def _tensor(self, storage: _Storage, start: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Stored:
+        if not (are_sizes(shape) and are_sizes(strides) and are_sizes([start])):
+            raise ValueError("a tensor's shape is not valid")
         item = np.dtype(storage.dtype).itemsize
         span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True)) if math.prod(shape) else 0
-        if min(start, *shape, *strides, 0) < 0 or (start + span) * item > storage.size:
+        if (start + span) * item > storage.size:
             raise ValueError("a tensor reaches outside its storage")
         flat = Stored.in_file(self._path, storage.offset + start * item, (span,), storage.dtype)
         steps = [step * item for step in strides]

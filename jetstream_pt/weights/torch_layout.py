@@ -50,8 +50,9 @@ class TorchLayout:
         stored = {self._plain(name): tensor for name, tensor in stored.items()}
         if "embed_out.weight" in stored:  # What GPT-NeoX's checkpoints call the head.
             stored.setdefault(self._plain(f"{program.head}.weight"), stored["embed_out.weight"])
-        if program.tied and (table := stored.get(self._plain(f"{program.embedding}.weight"))):
-            stored[self._plain(f"{program.head}.weight")] = table
+        for twins in program.shared:  # A checkpoint keeps a tied parameter under one of its names.
+            if saved_as := [name for name in map(self._plain, twins) if name in stored]:
+                stored |= dict.fromkeys(map(self._plain, twins), stored[saved_as[0]])
         shapes = dict(program.parameters)
         for name, spec in self._specs.items():
             shapes[f"{name}.weight"] = program.matrices[name][:: -1 if name in program.transposed else 1]
@@ -135,6 +136,10 @@ class TorchLayout:
             if not axes:
                 raise ConfigError(f"{path} has no entry for {spellings[0]}; add a line such as `{spellings[1]}: -1`")
             splits[name] = None if axes[0] is None else "in" if axes[0] != (name in program.transposed) else "out"
+        matrices = {spelling for name in program.matrices for spelling in self._spellings(f"{name}.weight")}
+        if self._target.mesh.size > 1:
+            others = [entry for name, entry in entries.items() if name not in matrices and entry.axis is not None]
+            sharding_file.warn_of_no_effect(path, others)
         return splits
 
     def _formats(self, config: EngineConfig) -> dict[str, Quantization | None]:

@@ -66,8 +66,11 @@ def test_bad_input_is_one_line(capsys, argv, message):
     [
         (KeyboardInterrupt(), 130, "jpt: interrupted"),
         (OSError(28, "No space\nleft"), 1, "jpt: error: [Errno 28] No space left"),
+        (OSError("tensor \x1b[2J ď"), 1, "jpt: error: tensor \\x1b[2J ď"),
+        (OSError("a" * 10**6), 1, f"jpt: error: {'a' * 2000} ... {'a' * 2000}"),
         (MemoryError(), 1, "jpt: error: MemoryError"),
     ],
+    ids=range(5),
 )
 def test_mishaps_are_one_line(monkeypatch, capsys, error, status, line):
     def fail(argv):

@@ -16,6 +16,7 @@ from tests.forward import TOKENS, load, logits_of
 from tests.tiny import reference_logits, save_tiny_model
 
 THREE_HEADS = {"hidden_size": 48, "num_attention_heads": 3, "num_key_value_heads": 3}
+GEMMA4 = {"vocab_size_per_layer_input": 300, "hidden_size_per_layer_input": 16, "global_head_dim": 16}
 
 
 @pytest.mark.parametrize(
@@ -25,6 +26,7 @@ THREE_HEADS = {"hidden_size": 48, "num_attention_heads": 3, "num_key_value_heads
         ("gpt_neox", THREE_HEADS, 1),  # Partial rope, and a head that its checkpoints rename.
         ("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.4}, 4),  # Logits changed after the head.
         ("starcoder2", {"sliding_window": 8}, 1),
+        ("gemma4_text", GEMMA4, 1),  # A head tied to an embedding of the model's own class.
     ],
 )
 def test_logits_match_transformers(tmp_path, family, overrides, devices):
@@ -32,17 +34,18 @@ def test_logits_match_transformers(tmp_path, family, overrides, devices):
     np.testing.assert_allclose(logits_of(folder, devices), reference_logits(folder, TOKENS), atol=1e-4, rtol=0)
 
 
-def test_sharding_file_and_quantization(tmp_path):
+def test_sharding_file_and_quantization(tmp_path, caplog):
     folder = save_tiny_model(tmp_path, "gpt2", **THREE_HEADS)
     path = folder / "axes.yaml"
     axes = {"wte": 0, "h.*.attn.c_attn": 1, "h.*.attn.c_proj": 0, "h.*.mlp.c_fc": 1, "h.*.mlp.c_proj": 0}
     text = "".join(f"transformer.{name}.weight: {axis}\n" for name, axis in axes.items())
-    path.write_text(text + "h.1.mlp.c_fc.weight: -1")
+    path.write_text(text + "h.1.mlp.c_fc.weight: -1\nln_f.weight: 0")
     flags = {"sharding_config": path, "quantize_weights": True, "quantize_exclude_layers": ["h.0.mlp"]}
 
     config = EngineConfig(model_id=folder, **flags)
     source, target = open_model(config), kernels.pick_target(jax.devices()[:2], config)
     model, abstract = load_model(source, config, target), abstract_model(source, config, target)
+    assert "no effect" in caplog.text and caplog.records[-1].message.endswith(": 7 (ln_f.weight)")
     assert jax.tree.structure(model) == jax.tree.structure(abstract)
     assert [(a.shape, a.dtype) for a in jax.tree.leaves(model)] == [
         (a.shape, a.dtype) for a in jax.tree.leaves(abstract)

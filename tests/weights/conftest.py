@@ -1,6 +1,8 @@
+import contextlib
 import importlib
 import json
 import re
+import resource
 
 import numpy as np
 import pytest
@@ -46,6 +48,23 @@ def meta_tensors():
         return tensors
 
     return convert
+
+
+@pytest.fixture
+def full_disk(monkeypatch):
+    """Within it, a write fails once its file holds 100 kB."""
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # Python 3.11 would keep a cut .pyc file.
+
+    @contextlib.contextmanager
+    def limited():
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    return limited
 
 
 @pytest.fixture

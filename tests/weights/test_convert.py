@@ -31,7 +31,8 @@ def test_the_output_has_upstreams_names_and_rope_layout(llama, tmp_path, meta_te
 @pytest.mark.parametrize("quantize_type", ["int8_per_channel", "int4_blockwise"])
 def test_the_printed_command_serves_what_loading_would_quantize(tmp_path, capsys, family, quantize_type):
     folder = save_tiny_model(tmp_path / "in", family, intermediate_size=100)
-    flags = ["--quantize_weights", f"--quantize_type={quantize_type}", "--quantize_block_size=32"]
+    flags = ["--quantize_weights", f"--quantize_type={quantize_type}"]
+    flags += ["--quantize_block_size=32"] if quantize_type.endswith("blockwise") else []
     assert convert(folder, tmp_path / "my model", *flags, "--quantize_exclude_layers=layers.0.attention.wk") == 0
     (config,) = parse(shlex.split(capsys.readouterr().out.split("jpt serve")[1]), EngineConfig)
     served = {name: value for name, value in vars(config).items() if name.startswith("quantize")}
@@ -70,6 +71,22 @@ def test_a_failure_leaves_the_earlier_output_as_it_was(llama, tmp_path, capsys):
     assert convert(llama, output, "--quantize_weights") != 0
     assert "down_proj.weight holds NaN" in capsys.readouterr().err
     assert {file.name: file.read_bytes() for file in output.iterdir()} == before
+
+
+@pytest.mark.parametrize("flags", [[], ["--nooutput_safetensors"]], ids=["safetensors", "pth"])
+def test_a_full_disk_is_one_line_and_leaves_nothing(llama, tmp_path, capsys, full_disk, flags):
+    with full_disk():
+        assert convert(llama, tmp_path / "out", *flags) == 1
+    assert capsys.readouterr().err.endswith(f"jpt: error: cannot write to {tmp_path}/out: File too large\n")
+    assert not list((tmp_path / "out").iterdir())
+
+
+def test_what_a_killed_run_left_is_removed(llama, tmp_path):
+    (tmp_path / "out").mkdir()
+    for name in (".model.safetensors.0123abcd.partial", ".notes.partial"):
+        (tmp_path / "out" / name).touch()
+    assert convert(llama, tmp_path / "out") == 0
+    assert [path.name for path in (tmp_path / "out").glob(".*")] == [".notes.partial"]
 
 
 def test_refusals(llama, tmp_path, capsys):

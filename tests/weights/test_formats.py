@@ -105,10 +105,12 @@ def test_upstream_flags_with_a_converted_checkpoint(tmp_path, meta_tensors, name
         load(size="7b", **flags)
 
 
-def test_torch_views_and_types(tmp_path):
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_torch_views_and_types(tmp_path, protocol):
     base = torch.randn(6, 10)
     state = {"t": base.T, "part": base[2:5, 1::2], "half": base.half(), "bf": base.bfloat16(), "one": base[3, 3]}
-    torch.save(state | {"step": 7}, tmp_path / "a.pt")
+    others = {"step": 7, "history": [0.5, None, True, 1 << 40, {3: "x"}], "module": torch.nn.Linear(1, 1).state_dict()}
+    torch.save(state | others, tmp_path / "a.pt", pickle_protocol=protocol)
     tensors = read_torch(str(tmp_path / "a.pt"))
     assert tensors.keys() == state.keys()
     for name, tensor in state.items():

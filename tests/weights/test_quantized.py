@@ -73,7 +73,8 @@ def test_upstream_experts_are_per_channel_under_any_type(tmp_path, meta_tensors)
 @pytest.mark.parametrize("quantize_type", TYPES)
 def test_quantizing_shrinks_the_model_and_keeps_it_close(tmp_path, quantize_type):
     folder = save_tiny_model(tmp_path, hidden_size=256, head_dim=64, intermediate_size=500, vocab_size=320)
-    flags, bits = quantized(quantize_type, quantize_block_size=64), int(quantize_type[3])
+    block = {"quantize_block_size": 64} if quantize_type.endswith("blockwise") else {}
+    flags, bits = quantized(quantize_type, **block), int(quantize_type[3])
     source, _, model = load(folder, **flags)
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(model)) * 8 / source.config.parameters < bits + 1.5
     expected = reference_logits(folder, TOKENS)

@@ -1,5 +1,6 @@
 import dataclasses
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -70,11 +71,12 @@ def test_exact_names_beat_wildcards_wherever_they_stand(splits):
 
 
 def test_a_scale_that_differs_from_its_weight_gets_a_notice(splits, caplog):
-    caplog.set_level("INFO", "jetstream_pt")
     splits(TEXT)
     assert not caplog.text
     splits(TEXT, quantize_weights=True)
-    assert "lines 13, 17" in caplog.text
+    (notice,) = caplog.records
+    assert notice.levelname == "WARNING"
+    assert re.findall(r"(\d+) \(\S+_scaler\)", notice.message) == ["3", "13", "17"]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
+import contextlib
 import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,7 +23,7 @@ COMMIT = "ab" * 20
 @pytest.fixture
 def hub(llama, tmp_path, monkeypatch):
     """A hub on loopback that serves the tiny model as acme/tiny, and an empty cache."""
-    state = SimpleNamespace(requests=[], refused={})
+    state = SimpleNamespace(requests=[], refused={}, cut=None)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -49,7 +51,8 @@ def hub(llama, tmp_path, monkeypatch):
             for header, value in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(header, value)
             self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
+            if self.command == "GET":
+                self.wfile.write(body[: len(body) // 2] if name == state.cut else body)
 
         do_HEAD = do_GET
 
@@ -81,13 +84,40 @@ def test_weights_are_fetched_late_and_only_once(hub, llama):
     assert hub.requests == []
 
 
-def test_an_interrupted_download_goes_on_at_the_next_start(hub, llama):
-    hub.refused["model.safetensors"] = "Unavailable"
-    with pytest.raises(ConfigError, match="could not download acme/tiny") as error:
+@pytest.mark.parametrize("mishap", ["refused", "cut", "full disk"])
+def test_an_interrupted_download_goes_on_at_the_next_start(hub, llama, full_disk, monkeypatch, mishap):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # The client waits between its own retries.
+    hub.refused = {"model.safetensors": "Unavailable"} if mishap == "refused" else {}
+    hub.cut = "model.safetensors" if mishap == "cut" else None
+    with (
+        full_disk() if mishap == "full disk" else contextlib.nullcontext(),
+        pytest.raises(ConfigError, match="could not download acme/tiny") as error,
+    ):
         load("acme/tiny")
     assert "\n" not in str(error.value)
-    hub.refused.clear()
+    assert ("File too large" in str(error.value)) == (mishap == "full disk")
+    hub.refused, hub.cut = {}, None
     assert_same_weights(load("acme/tiny"), load(llama))
+
+
+def test_a_cached_pickle_does_not_stand_in_for_listed_safetensors(hub, llama):
+    (llama / "model.safetensors").rename(llama / "one.safetensors")
+    (llama / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "one.safetensors"}}))
+    Path(open_model(EngineConfig(model_id="acme/tiny")).folder, "pytorch_model.bin").touch()
+    assert_same_weights(load("acme/tiny"), load(llama))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"size": "7b"},
+        {"quantize_exclude_layers": "output"},
+        {"checkpoint_path": "a", "internal_use_random_weights": True},
+    ],
+)
+def test_a_flag_with_no_effect_gets_a_notice(llama, caplog, flags):
+    open_model(EngineConfig(model_id=llama, **flags))
+    assert f"--{next(iter(flags))} has no effect" in caplog.text
 
 
 def test_gated_and_unknown_models(hub):
