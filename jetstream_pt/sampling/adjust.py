@@ -10,6 +10,7 @@ from jetstream_pt.sampling import record as rec
 from jetstream_pt.sampling.rows import Rows
 
 _CHUNK = 256  # Tokens of history per turn of the penalty loop, whose cost so follows the real length.
+_PROMPTED = 2.0**-40  # What a prompt's token adds to its count: enough to be seen, and never a whole one.
 
 
 def needs_adjusting(record: Array, length: Array) -> Array:
@@ -29,18 +30,18 @@ def adjust(
     """The logits that the sampler gets. The stages are in transformers' order."""
 
     def bias(logits: Array) -> Array:
-        return logits.at[record[rec.BIAS_IDS]].add(rec.from_words(record[rec.BIASES], jnp.float32), mode="drop")
+        return rows.add(logits, record[rec.BIAS_IDS], rec.from_words(record[rec.BIASES], jnp.float32))
 
     def penalize(logits: Array) -> Array:
-        longest = rows.most(jnp.where(record[rec.PENALIZED] > 0, length, 0))
-        return _penalize(logits, record, history, slot, length, longest)
+        return _penalize(rows, logits, record, history, slot, length)
 
     def follow_grammar(logits: Array) -> Array:
         allowed = (mask[:, None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
         return jnp.where(allowed.reshape(-1)[: len(logits)] == 1, logits, -jnp.inf)
 
     def hold_back_stops(logits: Array) -> Array:
-        others = logits.at[record[rec.STOP_IDS]].set(-jnp.inf, mode="drop")
+        stops = rows.add(jnp.zeros_like(logits), record[rec.STOP_IDS], jnp.ones(rec.MAX_STOP_IDS))
+        others = jnp.where(stops > 0, -jnp.inf, logits)
         return jnp.where(kernels.argmax(others)[1] > -jnp.inf, others, logits)  # A finished grammar has to stop.
 
     def stage(wanted: Array, change: Callable[[Array], Array], logits: Array) -> Array:
@@ -56,21 +57,19 @@ def _too_short(record: Array, length: Array) -> Array:
     return (record[rec.MIN_TOKENS] > 0) & (length - record[rec.PROMPT_LENGTH] < record[rec.MIN_TOKENS])
 
 
-def _penalize(logits: Array, record: Array, history: Array, slot: Array, length: Array, longest: Array) -> Array:
+def _penalize(rows: Rows, logits: Array, record: Array, history: Array, slot: Array, length: Array) -> Array:
     """Repetition looks at the prompt and the answer, as in transformers; the other two at the answer, as OpenAI's."""
     chunk = min(_CHUNK, history.shape[1])
+    longest = rows.most(jnp.where(record[rec.PENALIZED] > 0, length, 0))
 
     def tally(turn: Array, counts: Array) -> Array:
-        # The lowest bit says that a token has been seen at all; the others count it in the answer.
         start = jnp.minimum(turn * chunk, history.shape[1] - chunk)
         tokens = lax.dynamic_slice(history, (slot, start), (1, chunk))[0]
         positions = start + jnp.arange(chunk)
         tokens = jnp.where((positions >= turn * chunk) & (positions < length), tokens, rec.NO_TOKEN)
-        answered = positions >= record[rec.PROMPT_LENGTH]
-        counts = counts.at[tokens].max(1, mode="drop")
-        return counts.at[tokens].add(2 * answered.astype(jnp.int32), mode="drop")
+        return rows.add(counts, tokens, jnp.where(positions >= record[rec.PROMPT_LENGTH], 1.0, _PROMPTED))
 
-    counts = lax.fori_loop(0, (longest + chunk - 1) // chunk, tally, jnp.zeros(len(logits), jnp.int32))
+    counts = lax.fori_loop(0, (longest + chunk - 1) // chunk, tally, jnp.zeros_like(logits))
     repetition, presence, frequency = rec.from_words(record[rec.PENALTIES], jnp.float32)
     logits = jnp.where(counts > 0, jnp.where(logits < 0, logits * repetition, logits / repetition), logits)
-    return jnp.where(counts > 1, logits - frequency * (counts >> 1).astype(jnp.float32) - presence, logits)
+    return jnp.where(counts >= 1, logits - frequency * jnp.floor(counts) - presence, logits)

@@ -10,6 +10,8 @@ from jax import Array, lax
 
 RowReader = Callable[[], Any]
 
+_LANES = 128
+
 
 class Rows(Protocol):
     def map(self, function: Callable[[RowReader], Any], inputs: Any, blank: Any, live: Array) -> Any:
@@ -26,6 +28,9 @@ class Rows(Protocol):
 
     def switch(self, index: Array, branches: Sequence[Callable[[Array], Any]], blank: Any) -> Any:
         """`lax.switch` for one row, giving `blank` past the last branch. A branch is told if the row is its own."""
+
+    def add(self, row: Array, ids: Array, values: Array) -> Array:
+        """`row` with finite float32 `values` added at `ids`. An id past its end is dropped."""
 
 
 class Looped:
@@ -52,6 +57,9 @@ class Looped:
     def switch(self, index: Array, branches: Sequence[Callable[[Array], Any]], blank: Any) -> Any:
         return lax.switch(index, [*(partial(branch, jnp.bool_(True)) for branch in branches), lambda: blank])
 
+    def add(self, row: Array, ids: Array, values: Array) -> Array:
+        return row.at[ids].add(values, mode="drop")
+
 
 class Vectorized:
     """All rows at once, for an accelerator. A branch runs for every row if any row takes it, and otherwise not."""
@@ -77,6 +85,13 @@ class Vectorized:
             mine = index == place
             result = self.when(mine, partial(branch, mine), partial(_same, result))
         return result
+
+    def add(self, row: Array, ids: Array, values: Array) -> Array:
+        # As a matmul. For a scatter a TPU sorts the ids of the whole batch, which alone compiles for ten seconds.
+        blocks = ids[:, None] // _LANES == jnp.arange(-(-len(row) // _LANES))
+        lanes = jnp.where(ids[:, None] % _LANES == jnp.arange(_LANES), values[:, None], 0)
+        added = jnp.einsum("nb,nl->bl", blocks.astype(jnp.float32), lanes, precision="highest")
+        return row + added.reshape(-1)[: len(row)]
 
 
 def _same(value: Any) -> Any:
