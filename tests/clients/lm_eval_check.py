@@ -11,10 +11,8 @@ import re
 import subprocess
 import sys
 import tempfile
-import venv
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOLERANCE = 1e-3  # Nats in a whole continuation; both sides compute in float32, in different orders.
 
@@ -37,16 +35,6 @@ QUESTIONS = [
     ("The day before Monday is", ["Sunday", "Tuesday", "Friday"]),
     ("The word 'stressed' spelt backwards is", ["desserts", "stressed", "deserts"]),
 ]
-
-
-def install_harness():
-    pins, folder = ROOT / "deps" / "lm-eval.txt", ROOT / ".venv-lm-eval"
-    installed = folder / "installed"
-    if not installed.exists() or installed.read_text() != pins.read_text():
-        venv.create(folder, symlinks=True, with_pip=True)
-        subprocess.run([folder / "bin" / "pip", "install", "--quiet", "--no-compile", "-r", pins], check=True)
-        installed.write_text(pins.read_text())
-    return folder / "bin" / "lm_eval"
 
 
 def write_task(folder):
@@ -97,8 +85,10 @@ def evaluate(harness, folder, back_end, arguments, *flags):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("harness", help="Path of the lm_eval program.")
     parser.add_argument("--model_id", default=MODEL)
-    model, harness = parser.parse_args().model_id, install_harness()
+    arguments = parser.parse_args()
+    model, harness = arguments.model_id, arguments.harness
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_task(folder)
