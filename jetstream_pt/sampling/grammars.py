@@ -12,7 +12,7 @@ import numpy as np
 
 from jetstream_pt.errors import InvalidRequestError, SamplerError
 from jetstream_pt.params import CONSTRAINTS, SamplingParams
-from jetstream_pt.sampling.grammar_trial import try_compiling
+from jetstream_pt.sampling.grammar_trial import tried_grammar
 
 if TYPE_CHECKING:
     from jetstream_pt.text import Tokenizer
@@ -77,7 +77,6 @@ class Grammars:
             raise InvalidRequestError(f"{field} needs an EOS token to end the answer, and the model has none", field)
         try:
             grammar = _translate(field, source)
-            try_compiling(grammar)
         except ValueError as error:
             raise InvalidRequestError(f"{field} cannot be compiled: {_one_line(str(error))}", field) from error
         matcher = llguidance.LLMatcher(self._load_vocabulary(), grammar, log_level=0, limits=_LIMITS)
@@ -132,21 +131,22 @@ class _TokenTable:
 
 
 def _translate(field: str, source: Any) -> str:
-    """A request's constraint as an llguidance grammar."""
+    """A request's constraint as an llguidance grammar that is safe to compile."""
     if field == "json_schema":
         schema = json.loads(source)
         schema.pop("x-guidance", None)  # Its options could switch keywords off.
         whitespace = rf"[\x20\x0A\x09]{{1,{MAX_WHITESPACE}}}"
-        return llguidance.LLMatcher.grammar_from_json_schema(schema, overrides={"whitespace_pattern": whitespace})
+        grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, overrides={"whitespace_pattern": whitespace})
+        return tried_grammar("llguidance", grammar)
     if field == "choice":
         # As one terminal, many choices cost the parser no more than one.
-        return llguidance.LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, source))}")
+        return tried_grammar("lark", f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, source))}")
     if field == "regex":
-        return llguidance.LLMatcher.grammar_from_regex(source)
+        return tried_grammar("regex", source)
     if source.lstrip().startswith("{"):
         raise ValueError("it must be Lark or GBNF; a JSON schema goes in json_schema")
     is_gbnf = re.search(r"^[ \t]*[\w-]+[ \t]*::=", source, re.MULTILINE)
-    return llguidance.grammar_from("gbnf", source) if is_gbnf else llguidance.LLMatcher.grammar_from_lark(source)
+    return tried_grammar("gbnf" if is_gbnf else "lark", source)
 
 
 def _one_line(message: str) -> str:

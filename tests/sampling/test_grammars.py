@@ -1,9 +1,12 @@
+import contextlib
 import json
 import re
 
 import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from jetstream_pt.errors import InvalidRequestError, SamplerError
 from jetstream_pt.params import SamplingParams
@@ -102,6 +105,14 @@ def test_a_grammar_that_outgrows_its_limits_does_not_pass_for_finished(walker):
         walker.answer(constraint, min)
 
 
+def gbnf_chain(length):
+    return "root ::= r0\n" + "".join(f"r{i} ::= r{i + 1}\n" for i in range(length)) + f'r{length} ::= "é"'
+
+
+def test_a_long_gbnf_grammar_comes_back_from_its_trial(walker):
+    assert walker.answer(walker.start(grammar=gbnf_chain(200)), min) == "é"
+
+
 def chain(length):
     return {
         "$ref": "#/$defs/0",
@@ -121,9 +132,10 @@ def chain(length):
         ("json_schema", chain(7000), "nest too deeply"),
         ("grammar", "start: missing", "missing"),
         ("grammar", "root ::= " + "(" * 5000, "GBNF"),
+        ("grammar", gbnf_chain(13_000), "more than 2 seconds"),
         ("grammar", '{"type": "object"}', "goes in json_schema"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_refusals(walker, field, source, message):
     with pytest.raises(InvalidRequestError, match=message) as caught:
@@ -131,6 +143,29 @@ def test_refusals(walker, field, source, message):
     assert caught.value.field == field
     assert "\n" not in str(caught.value)
     assert walker.allowed(walker.start(regex="a"))
+
+
+SYNTAX = [
+    *'()[]{}|*+?~&/"\\ \n-a1é\x00',
+    '"a"',
+    "/a/",
+    "{2,1}",
+    "<[9999999]>",
+    "<|x|>",
+    "%json {}",
+    "%ignore ",
+    "b: ",
+    "b",
+]
+HEADS = [("regex", ""), ("grammar", "start: "), ("grammar", "root ::= ")]
+
+
+@settings(derandomize=True, deadline=None, max_examples=200, database=None)
+@given(st.sampled_from(HEADS), st.lists(st.sampled_from(SYNTAX), max_size=5))
+def test_any_text_compiles_or_is_refused(walker, head, parts):
+    field, start = head
+    with contextlib.suppress(InvalidRequestError):
+        assert walker.allowed(walker.start(**{field: start + "".join(parts)}))
 
 
 def test_no_constraint_needs_no_set_up_and_a_constraint_needs_an_eos(walker):
