@@ -42,6 +42,10 @@ def main(argv: list[str]) -> int:
     for field in dataclasses.fields(config):
         if field.name not in _MODEL_FLAGS + _QUANTIZE_FLAGS and getattr(config, field.name) != field.default:
             logger.warning("--%s has no effect on a checkpoint; give it when serving", field.name)
+    if options.minimize_memory_footprint:
+        logger.warning("--minimize_memory_footprint has no effect: tensors are always converted one at a time")
+    if options.from_hf:
+        logger.warning("--from_hf has no effect: the input's format is recognized")
     output = os.path.expanduser(options.output_checkpoint_dir)
     config = _with_input(config, os.path.expanduser(options.input_checkpoint_dir))
     path = convert(config, output, safetensors=options.output_safetensors, float32=options.enable_float32)

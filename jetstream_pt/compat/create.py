@@ -61,6 +61,8 @@ def create_pytorch_engine(
         "topk": topk,
         **_quantize_flags(quant_config or QuantizationConfig()),
     }
+    if flags.get("model_id") and param_size == "7b":
+        del values["size"]  # The default is no request, so it needs no notice.
     old = {}
     for name, value in (flags | {"ragged_mha": ragged_mha, "starting_position": starting_position}).items():
         if name not in upstream.FLAGS:

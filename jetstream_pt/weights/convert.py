@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import logging
 import math
 import os
 import re
@@ -16,12 +17,14 @@ from jetstream_pt.config import EngineConfig
 from jetstream_pt.errors import ConfigError
 from jetstream_pt.kernels import Quantization
 from jetstream_pt.models import ModelConfig
-from jetstream_pt.weights import files, formats, hub, names, precision
+from jetstream_pt.weights import files, formats, hub, names, nibbles, precision
 from jetstream_pt.weights.checkpoint import Checkpoint
 from jetstream_pt.weights.names import Key, Names
 from jetstream_pt.weights.progress import progress_bar
 from jetstream_pt.weights.safetensors_file import write_safetensors
 from jetstream_pt.weights.source import MAX_TOKENIZER_BYTES, ModelSource, open_model
+
+logger = logging.getLogger(__name__)
 
 TensorLayout = dict[str, tuple[tuple[int, ...], str]]
 
@@ -53,6 +56,8 @@ def convert(config: EngineConfig, output: str, *, safetensors: bool = True, floa
     if (quantization := precision.requested(config)) and quantization.block:
         metadata["jetstream_pt.quantize_block_size"] = str(quantization.block)
     small = _small_files(source)
+    if kept := [file for file in present if file in hub.SMALL_FILES and file not in small]:
+        logger.warning("%s already holds %s, which will be served with these weights", output, ", ".join(kept))
     with _staging(output) as create, progress_bar("Converting weights", source.config.parameters) as bar:
         with create(name) as file:
             if safetensors:
@@ -92,7 +97,9 @@ class _NativeTensors:
                 scale = ((outputs, 1) if self._column_scale is None else (inputs,), "float32")
             else:
                 scale = (shape[:-1], "float32")
-            self.layout[name], self.layout[name + names.SCALE_SUFFIX] = (shape, "int8"), scale
+            packed = quantization.bits == 4 and not shape[-1] % 2
+            self.layout[name] = ((*shape[:-1], shape[-1] // 2), "uint8") if packed else (shape, "int8")
+            self.layout[name + names.SCALE_SUFFIX] = scale
 
     def arrays(self, advance: Callable[[int], object]) -> Iterator[np.ndarray]:
         for key, shape in self._model.weights().items():
@@ -111,6 +118,8 @@ class _NativeTensors:
             if weight.block:
                 values[-1] = np.pad(values[-1], ((0, 0), (0, -values[-1].shape[1] % weight.block))).T
                 scales[-1] = scales[-1].T
+            if self.layout[self._names.native(key)][1] == "uint8":
+                values[-1] = nibbles.pack(values[-1])
         yield values[0] if len(values) == 1 else np.stack(values)
         if scales:
             yield self._column_scale if key[0] == "embedding" and self._column_scale is not None else np.stack(scales)

@@ -7,7 +7,7 @@ import numpy as np
 
 from jetstream_pt.errors import ConfigError
 from jetstream_pt.models import ModelConfig
-from jetstream_pt.weights import files, names
+from jetstream_pt.weights import files, names, nibbles
 from jetstream_pt.weights.safetensors_file import read_safetensors
 from jetstream_pt.weights.tensors import Stored, concatenate
 from jetstream_pt.weights.torch_file import read_torch
@@ -64,6 +64,9 @@ def read_checkpoint(path: str, config: ModelConfig) -> dict[str, Stored]:
         if repeated := tensors.keys() & shard.keys():
             raise ConfigError(f"{path} holds more than one checkpoint: {file} repeats tensor {min(repeated)}")
         tensors |= shard
+    for name, tensor in tensors.items():
+        if tensor.dtype == "uint8" and tensor.shape and name + names.SCALE_SUFFIX in tensors:
+            tensors[name] = nibbles.unpacked(tensor)
     return tensors
 
 

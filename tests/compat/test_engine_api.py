@@ -5,8 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jetstream_pt.engine
 from jetstream_pt import ConfigError, InvalidRequestError, SamplingParams, create_pytorch_engine
 from jetstream_pt.compat import create
+from jetstream_pt.config import EngineConfig
 from jetstream_pt.environment import QuantizationConfig
 from jetstream_pt.errors import OverloadedError
 from tests.support import SMALL
@@ -144,6 +146,7 @@ def test_the_tokenizer_pads_to_a_bucket(script, llm):
 
 
 def test_arguments_become_settings(monkeypatch, caplog):
+    assert jetstream_pt.engine.create_pytorch_engine is create_pytorch_engine
     monkeypatch.setattr(create, "PyTorchEngine", lambda config, devices, max_decode_length: config)
     quantization = QuantizationConfig(True, 4, True, 32, enable_kv_quantization=True, exclude_layers=["output"])
     later = {"ring_buffer": True, "flash_attention": False, "jax_compilation_cache_dir": "/cache"}
@@ -153,6 +156,7 @@ def test_arguments_become_settings(monkeypatch, caplog):
     assert (config.quantize_type, config.quantize_block_size) == ("int4_blockwise", 32)
     assert config.quantize_weights and config.quantize_kv_cache and config.quantize_exclude_layers == ("output",)
     assert config.internal_jax_compilation_cache_dir == "/cache"
+    assert create_pytorch_engine(None, "", model_id="a/b").size == EngineConfig.size
     assert not caplog.text
 
     config = create_pytorch_engine(None, "", sampling_algorithm="topk", topk=5, temperature=0.5, ring_buffer=False)

@@ -25,6 +25,7 @@ def test_the_output_has_upstreams_names_and_rope_layout(llama, tmp_path, meta_te
     assert json.loads((tmp_path / "out/params.json").read_text()) == json.loads((llama / "config.json").read_text())
     assert load(tmp_path / "out")[0].tokenizer_path == str(tmp_path / "out")
     assert "--batch_size has no effect" in caplog.text
+    assert "--from_hf has no effect" in caplog.text
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen2", "mixtral", "qwen3_moe"])
@@ -40,6 +41,26 @@ def test_the_printed_command_serves_what_loading_would_quantize(tmp_path, capsys
     with safe_open(tmp_path / "my model/model.safetensors", "np") as file:
         assert file.metadata()["jetstream_pt.format_version"] == "1"
         assert file.metadata()["jetstream_pt.quantize_type"] == quantize_type
+
+
+def test_four_bits_are_packed_in_the_file_unless_the_width_is_odd(tmp_path, meta_tensors):
+    folder = save_tiny_model(tmp_path / "in", intermediate_size=67)
+    served = {"quantize_weights": True, "quantize_type": "int4_per_channel"}
+    assert convert(folder, tmp_path / "out", "--quantize_weights", "--quantize_type=int4_per_channel") == 0
+    tensors, name = load_file(tmp_path / "out/model.safetensors"), "layers.0.feed_forward.w1.weight"
+    halves = np.stack([tensors[name] % 16, tensors[name] // 16], -1).reshape(67, 64).astype(int)
+    real = np.where(halves > 7, halves - 16, halves) * tensors[name + "_scaler"][:, None]
+    original = meta_tensors(folder)[name]
+    assert np.linalg.norm(real - original) < 0.15 * np.linalg.norm(original)
+    assert tensors["layers.0.feed_forward.w2.weight"].dtype == np.int8
+    assert_same_weights(load(tmp_path / "out", **served), load(folder, **served))
+
+
+def test_another_models_tokenizer_in_the_output_gets_a_warning(llama, tmp_path, caplog):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/chat_template.jinja").touch()
+    assert convert(llama, tmp_path / "out") == 0
+    assert "already holds chat_template.jinja" in caplog.text
 
 
 def test_a_torch_file_on_request(llama, tmp_path):
