@@ -23,7 +23,8 @@ define environment
 	$(@D)/bin/python -m pip install --quiet $(1)
 endef
 
-.PHONY: serve test lint format docs tpu-compile tpu-check test-grpcurl test-lm-eval peers compare quality clean
+.PHONY: serve test lint format docs tpu-compile tpu-check peers compare quality clean
+.PHONY: test-grpcurl test-lm-eval test-jetstream-benchmark test-schemathesis test-install test-kernels soak flood
 
 serve: $(RUN)/installed
 	$(RUN)/bin/jpt serve --model_id=$(MODEL) $(FLAGS)
@@ -56,6 +57,18 @@ test-grpcurl: $(DEV)/installed
 test-lm-eval: $(DEV)/installed .venv-lm-eval/installed
 	$(DEV)/bin/python tests/clients/lm_eval_check.py .venv-lm-eval/bin/lm_eval
 
+test-jetstream-benchmark: $(DEV)/installed .venv-jetstream-benchmark/installed
+	$(DEV)/bin/python -m tests.clients.upstream_benchmark_check .venv-jetstream-benchmark/bin/python
+
+test-install:
+	$(PYTHON) tests/install_check.py $(FLAGS)
+
+test-kernels: $(DEV)/installed
+	$(DEV)/bin/python -m tests.kernels.variants $(FLAGS)
+
+soak flood: $(DEV)/installed
+	$(DEV)/bin/python -m tests.stress.$@ --model_id=$(MODEL) $(FLAGS)
+
 compare: peers
 	$(DEV)/bin/python benchmarks/compare_peers.py --peers=$(PEERS) --model_id=$(MODEL) $(FLAGS)
 
@@ -84,8 +97,8 @@ peers: $(DEV)/installed
 	$(DEV)/bin/python -m pip install --quiet -c deps/peers.txt ctranslate2
 	PATH="$(abspath $(DEV))/bin:$$PATH" benchmarks/peers/set-up $(PEERS)
 
-.venv-lm-eval/installed: deps/lm-eval.txt
-	$(call environment,-r deps/lm-eval.txt)
+.venv-lm-eval/installed .venv-jetstream-benchmark/installed: .venv-%/installed: deps/%.txt
+	$(call environment,-r $<)
 	@touch $@
 
 # Compiling for a TPU runs no CPU kernel, so the vector builds are left out.

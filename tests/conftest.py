@@ -6,6 +6,9 @@ import pytest
 # Before JAX is imported: eight simulated devices, and never a search for a TPU.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+os.environ.setdefault(
+    "OMP_NUM_THREADS", "1"
+)  # Beside any other work, torch's spinning threads slow it many times over.
 
 # Tests start many engines of the same shapes; this compiles each shape once in a run, subprocesses included.
 _compile_cache = tempfile.TemporaryDirectory(prefix="jetstream-tests-")
