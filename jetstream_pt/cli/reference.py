@@ -29,7 +29,7 @@ def render() -> str:
 
     lines = [_INTRODUCTION, *_table("Command", "Job")]
     lines += [_row(f"`jpt {command}`", summary) for command, summary in COMMANDS.items()]
-    for settings, commands in {Common: ["COMMAND"], **users}.items():
+    for settings, commands in [(Common, ["COMMAND"]), *users.items()]:
         about, users_text = " ".join((settings.__doc__ or "").split()), ", ".join(f"`jpt {c}`" for c in commands)
         lines += ["", f"## {settings.__name__.removesuffix('Config')}", "", f"{about} For {users_text}.", ""]
         lines += _table("Flag", "Type", "Default", "Meaning")

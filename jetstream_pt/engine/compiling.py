@@ -19,7 +19,7 @@ _lock = threading.Lock()
 _compilations = 0
 
 
-def _count(event: str, _seconds: float, **_details: Any) -> None:
+def _count(event: str, duration_secs: float, **kwargs: Any) -> None:
     global _compilations
     if event == "/jax/core/compile/backend_compile_duration":
         with _lock:

@@ -108,7 +108,8 @@ class EngineLoop:
                 case m.Stop():
                     engine.settle()
                     return False
-        if outputs := [*engine.step(), *engine.take_notices()]:
+        outputs: list[m.Output] = [*engine.step(), *engine.take_notices()]
+        if outputs:
             self._deliver(self, outputs)
         return True
 

@@ -121,7 +121,7 @@ def experts(
 
 def rotation(target: Target, positions: jax.Array, inverse_frequencies: ArrayLike, scale: float = 1.0) -> jax.Array:
     """float32[T, 2F]: scale * cos, then scale * sin, of F angles a token. Compute it once for all layers."""
-    table = target.on_shards(lambda *arrays: target.backend.rotation(*arrays, scale), WHOLE, WHOLE)
+    table = target.on_shards(lambda at, frequencies: target.backend.rotation(at, frequencies, scale), WHOLE, WHOLE)
     return table(positions, jnp.asarray(inverse_frequencies, jnp.float32))
 
 

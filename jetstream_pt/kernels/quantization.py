@@ -55,7 +55,7 @@ def quantize(weights: np.ndarray, quantization: Quantization) -> tuple[np.ndarra
             continue
         source = weights[rows]
         source = source.view(np.uint16) if source.dtype == ml_dtypes.bfloat16 else source.astype(np.float32, copy=False)
-        arrays = [np.require(source, requirements="CA"), np.array(INT4_REACHES, np.float32)]
+        arrays = [np.require(source, requirements=["C", "A"]), np.array(INT4_REACHES, np.float32)]
         native.run("quantize", [values[rows], scales[rows]], arrays, [quantization.bits, quantization.block or 0])
     return values, scales
 

@@ -13,7 +13,9 @@ class Answer:
     def __init__(self, job: Job, tokenizer: Tokenizer | None, sink: Sink) -> None:
         self.job = job
         self.sink = sink
-        self._texts = [tokenizer and TextStream(tokenizer, job.prompt_ids, job.params.stop) for _ in job.requests]
+        self._texts = [
+            TextStream(tokenizer, job.prompt_ids, job.params.stop) if tokenizer else None for _ in job.requests
+        ]
         self._counts = [0] * len(job.requests)
         self._report: PromptReport | None = None
 

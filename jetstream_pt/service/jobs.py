@@ -46,7 +46,7 @@ class JobMaker:
         self._vocab_size = source.config.vocab_size
         eos_ids = {*source.eos_ids, *(tokenizer.eos_ids if tokenizer else ())}
         self.eos_ids = frozenset(token for token in eos_ids if token < self._vocab_size)
-        self._grammars = tokenizer and Grammars(tokenizer, self._vocab_size, self.eos_ids)
+        self._grammars = Grammars(tokenizer, self._vocab_size, self.eos_ids) if tokenizer else None
         self._ids = itertools.count()
         self._seeds = random.Random(config.seed)
 

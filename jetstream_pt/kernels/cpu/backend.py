@@ -78,7 +78,7 @@ class CpuBackend:
         step = 512  # Outputs at a time: whole panels, and small temporaries.
         for start in range(0, shard.outputs, step):
             rows = values[start : start + step].astype(np.int8 if shard.quantization else shard.dtype, copy=False)
-            words = _padded(rows, self._panel, _CHUNK).view(np.uint32)
+            words: np.ndarray = _padded(rows, self._panel, _CHUNK).view(np.uint32)
             if _bits(shard) == 8:
                 words = words ^ 0x80808080
             elif _bits(shard) == 4:

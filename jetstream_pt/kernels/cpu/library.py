@@ -92,7 +92,7 @@ def load(instruction_set: str) -> Library | None:
         return None
     portable.jpt_supports.restype = ctypes.c_bool
     library = _open(instruction_set) if portable.jpt_supports(instruction_set.encode()) else None
-    return library and Library(instruction_set, library)
+    return Library(instruction_set, library) if library else None
 
 
 def best() -> Library | None:
