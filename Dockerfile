@@ -5,15 +5,17 @@ FROM python:3.12-bookworm AS build
 ARG PINS=tpu
 ARG EXTRAS=tpu
 COPY . /source
-RUN python -m venv /opt/venv \
-    && /opt/venv/bin/pip install --no-cache-dir -c "/source/deps/${PINS}.txt" "/source${EXTRAS:+[$EXTRAS]}"
+# KubeRay submits jobs and probes pods through Ray's dashboard, which only ray[default] brings.
+RUN case "$EXTRAS" in *ray*) dashboard="ray[default]" ;; esac \
+    && pip install --no-cache-dir --ignore-installed --prefix=/install -c "/source/deps/${PINS}.txt" \
+        "/source${EXTRAS:+[$EXTRAS]}" ${dashboard:+"$dashboard"}
 
 FROM python:3.12-slim-bookworm
 # KubeRay's probes call wget.
 RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -r /var/lib/apt/lists \
     && useradd --create-home --uid 1000 jetstream
-COPY --from=build /opt/venv /opt/venv
-ENV PATH=/opt/venv/bin:$PATH
+# Not a virtual environment: KubeRay may start Ray from a login shell, which resets PATH.
+COPY --from=build /install /usr/local
 USER 1000
 WORKDIR /home/jetstream
 EXPOSE 8000 9000

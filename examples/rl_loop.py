@@ -14,9 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jetstream_pt import SamplingParams
-from jetstream_pt.offline.packing import IGNORED, Packing
-from jetstream_pt.offline.rollouts import Rollouts
+from jetstream_pt import Packing, Rollouts, SamplingParams
 
 VOCAB, WIDTH, SAMPLES, BUDGET = 16, 64, 8, 64
 CONFIG = {
@@ -110,7 +108,7 @@ def train(steps=25, **flags):
                 part, logprobs = gradient(weights, {name: getattr(row, name) for name in fields})
                 gradients.append(part)
                 sampled = np.concatenate([batch[index].logprobs for index in row.indices])
-                gap = max(gap, np.abs(np.asarray(logprobs)[row.labels != IGNORED] - sampled).max())
+                gap = max(gap, np.abs(np.asarray(logprobs)[row.labels >= 0] - sampled).max())
 
             updates, state = apply(jax.tree.map(lambda *parts: np.sum(parts, axis=0), *gradients), state)
             weights = optax.apply_updates(weights, updates)

@@ -1,12 +1,13 @@
 """Ray Data on one replica against the bare engine, over slots and (rows per batch, concurrent batches)."""
 
 import dataclasses
-import json
+import logging
+import re
 import statistics
 import sys
 import time
+from collections import defaultdict
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from jetstream_pt.cli.flags import parse
 from jetstream_pt.cli.main import run_script
 from jetstream_pt.cluster.ray_runtime import ray_session
 from jetstream_pt.config import EngineConfig, Settings, setting
+from jetstream_pt.errors import ConfigError
 from jetstream_pt.offline.ray_data import Processor, Worker
 from jetstream_pt.offline.rows import Question, answer_rows
 from jetstream_pt.offline.settings import RowConfig
@@ -27,12 +29,9 @@ class Sweep(Settings):
     """What to measure. Engine start-up is never timed."""
 
     slots: tuple[int, ...] = setting((8, 32), "Slots of the engine. Repeatable.")
-    cell: tuple[str, ...] = setting(
-        ("bare", "default", "4x1", "32x1", "4x8", "giant"), "bare, default, giant or ROWSxBATCHES. Repeatable."
-    )
-    rounds: int = setting(1, "Times to go through the cells; the median is reported.", low=0)
-    rows: int = setting(256, "Rows in the dataset.", low=1)
-    results: str = setting("", "JSON Lines file that readings are added to, and that the report then covers.")
+    cell: tuple[str, ...] = setting(("32x1", "4x8", "giant"), "ROWSxBATCHES, or giant. Repeatable.")
+    rounds: int = setting(3, "Turns of the bare engine and of Ray's defaults, at the most slots.", low=1)
+    rows_per_slot: int = setting(16, "Size of the dataset; Ray's defaults keep 8 in flight.", low=1)
     plot: str = setting("", "Image to write.")
 
 
@@ -62,7 +61,9 @@ def on_ray(engine: EngineConfig, rows: list[dict], cell: str) -> float:
 
     shape = {"default": (None, None), "giant": (len(rows), 1)}.get(cell) or map(int, cell.split("x"))
     sizes = dict(zip(("rows_per_batch", "concurrent_batches"), shape, strict=True))
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
     dataset = ray.data.from_items(rows, override_num_blocks=1)
+    dataset.context.enable_progress_bars = False
     dataset = Processor(params=PARAMS, **sizes, **dataclasses.asdict(engine)).apply(dataset, TimedWorker)
     tokens, started, ended = 0, float("inf"), 0.0
     for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
@@ -71,33 +72,28 @@ def on_ray(engine: EngineConfig, rows: list[dict], cell: str) -> float:
     return tokens / (ended - started)
 
 
-def measure(sweep: Sweep, engine: EngineConfig):
+def measure(sweep: Sweep, engine: EngineConfig) -> dict[str, list[float]]:
+    """Tokens/s by cell. Ray is down during the bare engine's turns, or its idle processes would slow that too."""
     from jetstream_pt.service import Service
 
-    with ray_session():
-        import ray.data
-
-        ray.data.DataContext.get_current().enable_progress_bars = False
-        for slots in sweep.slots:
-            sized = dataclasses.replace(engine, batch_size=slots)
-            service = Service(sized) if "bare" in sweep.cell else None
-            for seed, cell in enumerate(sweep.cell * sweep.rounds):
-                rows = make_rows(sweep.rows, seed)
-                rate = bare(service, rows) if cell == "bare" else on_ray(sized, rows, cell)
-                yield {"version": 1, "slots": slots, "cell": cell, "tokens_per_second": rate}
-            if service:
-                service.close()
+    rates: dict[str, list[float]] = defaultdict(list)
+    with Service(engine) as service:
+        for turn in range(sweep.rounds if service.slots == max(sweep.slots) else 1):
+            rows = make_rows(sweep.rows_per_slot * service.slots, turn)
+            rates["bare"].append(bare(service, rows))
+            with ray_session():
+                for cell in ("default", *(() if turn else sweep.cell)):
+                    rates[cell].append(on_ray(engine, rows, cell))
+                    print(f"{service.slots} slots, {cell}: {rates[cell][-1]:.0f} tokens/s", file=sys.stderr)
+    return rates
 
 
-def report(readings: list[dict], image: str) -> None:
-    rates: dict[int, dict[str, list[float]]] = {}
-    for reading in readings:
-        rates.setdefault(reading["slots"], {}).setdefault(reading["cell"], []).append(reading["tokens_per_second"])
+def report(rates: dict[int, dict[str, list[float]]], image: str) -> None:
     print("| Slots | Rows x batches | Tokens/s | Of bare | Readings |\n|---:|---|---:|---:|---|")
     for slots, cells in sorted(rates.items()):
         for cell, values in cells.items():
             rate = statistics.median(values)
-            share = f"{rate / statistics.median(cells['bare']):.0%}" if "bare" in cells else ""
+            share = f"{rate / statistics.median(cells['bare']):.0%}"
             print(f"| {slots} | {cell} | {rate:.0f} | {share} | {' '.join(f'{value:.0f}' for value in values)} |")
     if image:
         from matplotlib.figure import Figure
@@ -117,14 +113,10 @@ def report(readings: list[dict], image: str) -> None:
 
 def main(argv: list[str]) -> int:
     sweep, engine = parse(argv, Sweep, EngineConfig)
-    path = Path(sweep.results) if sweep.results else None
-    readings = list(map(json.loads, path.read_text().splitlines())) if path and path.exists() else []
-    for reading in measure(sweep, engine) if sweep.rounds else ():
-        readings.append(reading)
-        if path:
-            with path.open("a") as file:
-                print(json.dumps(reading), file=file)
-    report(readings, sweep.plot)
+    for cell in sweep.cell:
+        if not re.fullmatch(r"giant|[1-9]\d*x[1-9]\d*", cell):
+            raise ConfigError(f"--cell must be giant or like 4x8, not {cell!r}")
+    report({slots: measure(sweep, dataclasses.replace(engine, batch_size=slots)) for slots in sweep.slots}, sweep.plot)
     return 0
 
 

@@ -20,7 +20,7 @@ from jetstream_pt.scheduling.buckets import bucket_for
 class Workload(Settings):
     """Each prompt's answers have a log-normal length. Prompts never run out, so work always remains."""
 
-    batches: int = setting(6, "Batches to time, after the first.", low=1)
+    batches: int = setting(12, "Batches to time, after the first.", low=1)
     prompts_per_batch: int = setting(16, "Prompts in a training batch.", low=1)
     samples: int = setting(2, "Samples of each prompt.", low=1)
     prompt_length: int = setting(17, "Tokens in a prompt.", low=1)
@@ -73,10 +73,13 @@ def main(argv: list[str]) -> int:
     steps: list[Step] = []
     with Rollouts(**dataclasses.asdict(config)) as pool:
         service = pool._queue.members[0].replica._service
-        watch(service.replicas[0].engine, steps)
+        (replica,) = service.replicas
+        watch(replica.engine, steps)
         model = service.source.config
         layers = sum(math.prod(shape) for (_, layer), shape in model.weights().items() if layer is not None)
         print(f"{pool.slots} slots; utilisation is of {peak:.0f} GFLOP/s, and counts the weights' matmuls only")
+        skipped = ", though these kernels skip it" if replica.target.backend.name == "cpu" else ""
+        print(f"Buckets of {', '.join(map(str, service.sizes.token_buckets))}; padding counts as waste{skipped}\n")
         print("| | Tokens/s | FLOP utilisation | Seconds per batch | New tokens per sample | Idle | Padding | Wasted |")
         print("|---|---:|---:|---:|---:|---:|---:|---:|")
         for seed, (name, ahead) in enumerate([("Fixed batches", 0), ("One queue", None)]):

@@ -27,7 +27,7 @@ from jetstream_pt.offline.settings import BatchConfig
 class Sizes(Settings):
     """How much to run."""
 
-    rows: int = setting(20_000, "Rows of the smaller job.", low=1)
+    rows: int = setting(10_000, "Rows of the smaller job.", low=1)
     sequences: int = setting(1_000_000, "Sequences to pack.", low=1)
 
 

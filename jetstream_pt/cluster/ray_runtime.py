@@ -3,6 +3,8 @@
 import contextlib
 import logging
 import os
+import socket
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 from unittest import mock
@@ -11,6 +13,7 @@ from jetstream_pt.errors import ConfigError, JetstreamError
 
 logger = logging.getLogger(__name__)
 
+_JOIN_SECONDS = 10
 _LOCAL_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Despite its name, this is what keeps Ray on the loopback address, on Linux too.
@@ -37,10 +40,11 @@ def connect(address: str = "") -> bool:
         return False
     local = address in ("", "local")  # Given "local", Ray would start one that listens on every interface.
     try:
-        if local:
-            _start_local(ray)
-        else:
-            ray.init(address, logging_level=logging.WARNING)
+        with _logs_on_stderr():
+            if local:
+                _start_local(ray)
+            else:
+                _join(ray, address)
     except Exception as error:  # Ray's time-outs are of this very class.
         ray.shutdown()
         reason = " ".join(str(error).split()).rstrip(".") or type(error).__name__
@@ -102,6 +106,31 @@ def _nodes_with(resources: Mapping[str, float]) -> int:
     return sum(all(node.get(name, 0) >= amount for name, amount in resources.items()) for node in nodes)
 
 
+def _logs_on_stderr() -> contextlib.AbstractContextManager[Any]:
+    """For a connection made meanwhile. Ray would mix what it relays into the answers on stdout."""
+    from ray._private import worker
+
+    relay = worker.print_to_stdstream
+
+    def to_stderr(data: dict[str, Any], **options: Any) -> None:
+        if data.get("pid"):  # The rest is the TPU runtime's log folder, which every program on the node writes to.
+            relay(data | {"is_err": True}, **options)
+
+    return mock.patch.object(worker, "print_to_stdstream", to_stderr)
+
+
+def _join(ray: Any, address: str) -> None:
+    from ray._private import services
+
+    if "://" in address:
+        raise ValueError("give the head's host:port, or auto, on a node of the cluster")
+    if head := services.canonicalize_bootstrap_address(address):
+        # Ray would try a wrong address for a quarter of an hour.
+        host, _, port = head.rpartition(":")
+        socket.create_connection((host.strip("[]"), int(port)), _JOIN_SECONDS).close()
+    ray.init(address, logging_level=logging.WARNING)
+
+
 def _start_local(ray: Any) -> None:
     from ray._private import node, ray_constants
 
@@ -111,7 +140,9 @@ def _start_local(ray: Any) -> None:
         # Even with the dashboard and usage statistics off, the API server asks three clouds' metadata services where
         # it runs. No setting stops that, and nothing here needs that process.
         mock.patch.object(node.Node, "start_api_server"),
+        warnings.catch_warnings(),
     ):
+        warnings.filterwarnings("ignore", r"os\.fork\(\) was called")  # By JAX; Ray's children only go on to exec.
         ray.init(
             "local",
             _node_ip_address="127.0.0.1",

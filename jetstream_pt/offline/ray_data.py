@@ -15,8 +15,8 @@ from jetstream_pt.params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
-# A batch is in flight until its longest answer ends, by when most of its rows have long left their slots.
-_ROWS_PER_SLOT = 4
+# A batch is in flight until its longest answer ends, and with a long tail that is several times its mean answer.
+_ROWS_PER_SLOT = 8
 _CONCURRENT_BATCHES = 16
 _USUAL_SLOTS = {"cpu": 32, "accelerator": 256}
 

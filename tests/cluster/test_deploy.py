@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import subprocess
 import tomllib
 
 import kubernetes_validate
@@ -52,6 +53,13 @@ def test_the_kuberay_manifest_fits_the_schemas_and_the_server():
         kubernetes_validate.validate(each, KUBERNETES, strict=True)
     server = server_of(shlex.split(job["spec"]["entrypoint"])[1:])
     assert [port["port"] for port in service["spec"]["ports"]] == [server.port, server.http_port]
+
+
+@pytest.mark.parametrize(("extras", "wanted"), [("", ["/source"]), ("tpu,ray", ["/source[tpu,ray]", "ray[default]"])])
+def test_an_image_with_ray_has_the_dashboard_that_kuberay_needs(extras, wanted):
+    command = re.search(r"^RUN (.*)", (ROOT / "Dockerfile").read_text().replace("\\\n", ""), re.M)[1]
+    script = f'PINS=tpu EXTRAS={extras}; pip() {{ echo "$@"; }}; {command}'
+    assert subprocess.check_output(["sh", "-c", script], text=True).partition("tpu.txt")[2].split() == wanted
 
 
 def test_the_dockerfile_names_pins_extras_and_flags_that_exist():

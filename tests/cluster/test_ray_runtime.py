@@ -1,6 +1,6 @@
 """What is refused, or fails, before any Ray runs."""
 
-import sys
+import socket
 from unittest import mock
 
 import pytest
@@ -15,7 +15,7 @@ from jetstream_pt.service.ray_launch import launched
 @pytest.fixture(autouse=True)
 def ray(monkeypatch):
     ray = mock.Mock(is_initialized=lambda: False)
-    monkeypatch.setitem(sys.modules, "ray", ray)
+    monkeypatch.setattr(ray_runtime, "import_ray", lambda: ray)
     return ray
 
 
@@ -24,6 +24,14 @@ def test_a_local_ray_that_does_not_start_is_one_line(ray, monkeypatch, address):
     monkeypatch.setattr(ray_runtime, "_start_local", mock.Mock(side_effect=Exception("The node\ntimed out.")))
     with pytest.raises(ConfigError, match=r"^a local Ray did not start: The node timed out$"):
         ray_runtime.connect(address)
+    ray.init.assert_not_called()
+
+
+def test_an_address_where_nothing_listens_is_refused_without_asking_ray(ray, monkeypatch):
+    monkeypatch.setattr("ray._private.services.resolve_ip_for_localhost", lambda host: host)
+    with socket.socket() as deaf, pytest.raises(ConfigError, match=r"cannot join the Ray cluster .* refused"):
+        deaf.bind(("127.0.0.1", 0))
+        ray_runtime.connect("{}:{}".format(*deaf.getsockname()))
     ray.init.assert_not_called()
 
 

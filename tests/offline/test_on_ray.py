@@ -21,7 +21,7 @@ from jetstream_pt.offline.ray_data import Processor, Worker
 from jetstream_pt.offline.rollouts import Rollouts
 from jetstream_pt.offline.settings import BatchConfig, PoolConfig, RowConfig
 from tests.offline.jobs import FLAGS, arguments, read_rows, write_rows
-from tests.support import start_llm
+from tests.support import start_llm, wait_until
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -48,6 +48,13 @@ def test_a_local_ray_listens_on_loopback_only_and_has_no_api_server():
     addresses = [ipaddress.ip_address(each.laddr.ip.removeprefix("::ffff:")) for each in sockets]
     assert addresses and all(address.is_loopback for address in addresses)
     assert not [child for child in children if any(word.endswith("/dashboard.py") for word in child.cmdline())]
+
+
+def test_what_ray_relays_stays_out_of_stdout(ray, capsys):
+    ray.get(ray.remote(lambda: print("from a task", flush=True)).remote())
+    heard = []
+    wait_until(lambda: heard.append(capsys.readouterr()) or "from a task" in "".join(heard[-1]))
+    assert not any(each.out for each in heard)
 
 
 def test_rollouts_survive_the_loss_of_an_actor(ray, model, other_weights):
@@ -110,10 +117,11 @@ def test_a_batch_job_loses_nothing_with_a_replica_and_resumes(ray, model, tmp_pa
 def test_a_replica_that_cannot_start_is_one_line(model, tmp_path, capsys):
     source = write_rows(tmp_path / "in.jsonl", [{"prompt": "a"}])
     assert main(arguments(model, source, tmp_path / "out.jsonl", replicas=1, max_cache_length=999)) == 1
-    assert capsys.readouterr().err.endswith("jpt: error: --max_cache_length=999 is above the model's 512 positions\n")
+    said = capsys.readouterr().err
+    assert "jpt: error: --max_cache_length=999 is above the model's 512 positions\n" in said and "Traceback" not in said
 
 
 def test_too_few_rows_in_flight_are_warned_of(model, caplog):
     engine = EngineConfig(model_id=model, **FLAGS)
     Worker(engine, SamplingParams(), RowConfig(), 1, rows_per_batch=1, concurrent_batches=3).service.close()
-    assert "cannot fill the 4 slots: set concurrent_batches=16" in caplog.text
+    assert "cannot fill the 4 slots: set concurrent_batches=32" in caplog.text
