@@ -1,6 +1,7 @@
 """One open request, as the event loop sees it."""
 
 import asyncio
+import collections
 import time
 from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING
@@ -10,6 +11,9 @@ from jetstream_pt.request import Delta
 
 if TYPE_CHECKING:
     from jetstream_pt.service import Job
+
+# Writing a backlog out in one piece would hold up the event loop, and could pass a gRPC client's limit on a message.
+MAX_BATCH_TOKENS = 4096
 
 
 class Generation:
@@ -28,12 +32,12 @@ class Generation:
         self.arrived_at = arrived_at
         self.queued_at = time.monotonic()
         self.first_token_at: float | None = None
-        self.unread_tokens = 0  # An alternative in a log-probability counts as a token: it is as large.
+        self.unread_tokens = 0
         self.open_samples = job.params.n
         self.error: JetstreamError | None = None
 
         self._release = release
-        self._unread: list[Delta] = []
+        self._unread: collections.deque[Delta] = collections.deque()
         self._changed = asyncio.Event()
 
     @property
@@ -47,10 +51,12 @@ class Generation:
                 yield delta
 
     async def batches(self) -> AsyncIterator[list[Delta]]:
-        """All the deltas that are ready, each time: a reader who falls behind catches up in one write."""
+        """The deltas that are ready, each time: a reader who falls behind catches up in few writes."""
         while True:
             if self._unread:
                 yield self._take()
+                if self._unread:
+                    await asyncio.sleep(0)
             elif self.error is not None:
                 raise self.error
             elif not self.open_samples:
@@ -63,12 +69,12 @@ class Generation:
         """Frees whatever the request still holds. Safe to repeat."""
         self._release(self)
         self.open_samples = 0
-        self._take()
+        self._drop()
         self._changed.set()
 
     def add(self, delta: Delta) -> int:
         """Keeps a delta for the reader and returns its size in tokens."""
-        size = 1 + (len(delta.logprob.top) if delta.logprob else 0)
+        size = _size(delta)
         self.unread_tokens += size
         self.completion_tokens += delta.token_id is not None
         self.open_samples -= delta.finish_reason is not None
@@ -79,9 +85,26 @@ class Generation:
     def fail(self, error: JetstreamError, *, drop_unread: bool = False) -> None:
         self.error = error
         if drop_unread:
-            self._take()
+            self._drop()
         self._changed.set()
 
     def _take(self) -> list[Delta]:
-        batch, self._unread, self.unread_tokens = self._unread, [], 0
+        batch: list[Delta] = []
+        room = MAX_BATCH_TOKENS
+        while self._unread and room > 0:
+            batch.append(delta := self._unread.popleft())
+            size = _size(delta)
+            self.unread_tokens -= size
+            room -= size
+            if delta.prompt and delta.prompt.logprobs:  # Held once for all samples, but written out for each.
+                room -= len(delta.prompt.logprobs) * (1 + (self.job.params.prompt_logprobs or 0))
         return batch
+
+    def _drop(self) -> None:
+        self._unread.clear()
+        self.unread_tokens = 0
+
+
+def _size(delta: Delta) -> int:
+    """An alternative in a log-probability counts as a token: it is as large."""
+    return 1 + (len(delta.logprob.top) if delta.logprob else 0)

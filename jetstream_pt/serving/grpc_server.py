@@ -1,10 +1,13 @@
 """JetStream's gRPC service, with standard health checks and reflection."""
 
+import asyncio
 import logging
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 import grpc
 from google.protobuf import descriptor_pool
+from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
@@ -12,8 +15,7 @@ from jetstream_pt.errors import ConfigError, EngineError, InvalidRequestError, J
 from jetstream_pt.serving import wire
 from jetstream_pt.serving.orchestrator import Generation, Orchestrator, request_id_from
 from jetstream_pt.serving.proto import jetstream_pb2 as pb
-from jetstream_pt.serving.proto import jetstream_pb2_grpc
-from jetstream_pt.serving.settings import ServerConfig
+from jetstream_pt.serving.settings import STALL_SECONDS, ServerConfig
 
 logger = logging.getLogger(__name__)
 
@@ -27,24 +29,42 @@ _STATUS = {
 _MAX_DETAIL_BYTES = 2000  # Escaping can triple them, and clients refuse more than 8 KiB of headers.
 
 
-class _Servicer(jetstream_pb2_grpc.OrchestratorServicer):
+class _Servicer:
     def __init__(self, orchestrator: Orchestrator, config: ServerConfig) -> None:
         self._orchestrator = orchestrator
         self._config = config
 
-    async def HealthCheck(
-        self, request: pb.HealthCheckRequest, context: grpc.aio.ServicerContext
+    def handler(self) -> grpc.GenericRpcHandler:
+        # On the wire one request is a stream of one. Left to read and parse it, gRPC would never answer a call that
+        # has none, and would answer one that is damaged with UNKNOWN and a traceback in the log.
+        methods = {
+            "Decode": grpc.stream_stream_rpc_method_handler(self._decode, None, pb.DecodeResponse.SerializeToString),
+            "HealthCheck": grpc.stream_unary_rpc_method_handler(
+                self._check_health, None, pb.HealthCheckResponse.SerializeToString
+            ),
+        }
+        return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
+
+    async def _check_health(
+        self, messages: AsyncIterator[bytes], _: grpc.aio.ServicerContext
     ) -> pb.HealthCheckResponse:
+        await anext(messages, None)
         return pb.HealthCheckResponse(is_live=self._orchestrator.live)
 
-    async def Decode(self, request: pb.DecodeRequest, context: grpc.aio.ServicerContext) -> None:
+    async def _decode(self, messages: AsyncIterator[bytes], context: grpc.aio.ServicerContext) -> None:
         """gRPC cancels this coroutine when the client hangs up or its deadline passes."""
+        data = await anext(messages, b"")
         headers = dict(context.invocation_metadata())
         request_id = request_id_from(headers.get("x-request-id"))
         context.set_trailing_metadata((("x-request-id", request_id),))
         if not self._config.accepts(headers.get("authorization")):
             logger.info("request %s unauthenticated", request_id)
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "send the API key as `authorization: Bearer KEY`")
+        try:
+            request = pb.DecodeRequest.FromString(data)
+        except DecodeError as error:
+            self._orchestrator.record_refusal(request_id, InvalidRequestError(str(error)))
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"the request cannot be read: {error}")
         if request.lora_adapter_id:
             await context.abort(grpc.StatusCode.UNIMPLEMENTED, "lora_adapter_id is set, but LoRA is not supported")
         try:
@@ -83,7 +103,10 @@ async def _stream(generation: Generation, context: grpc.aio.ServicerContext, *, 
                 response.usage.completion_tokens = generation.completion_tokens
                 response.usage.cached_tokens = generation.cached_tokens
             try:
-                await context.write(response)
+                async with asyncio.timeout(STALL_SECONDS):
+                    await context.write(response)
+            except TimeoutError:
+                raise OverloadedError(f"the client read nothing for {STALL_SECONDS:g} seconds") from None
             except grpc.aio.InternalError:  # The client left during the write.
                 return
 
@@ -104,11 +127,12 @@ class GrpcServer:
             "grpc.max_receive_message_length": config.max_request_bytes,
             "grpc.keepalive_time_ms": 60_000,  # Finds clients that vanished without closing.
             "grpc.keepalive_permit_without_calls": 1,
+            "grpc.http2.max_pings_without_data": 0,  # Or they may stop after two, while a request waits in the queue.
             "grpc.http2.min_ping_interval_without_data_ms": 5_000,  # Clients may ping while they wait in the queue.
         }
         self._server = grpc.aio.server(options=list(options.items()))
         self._health = health.aio.HealthServicer()
-        jetstream_pb2_grpc.add_OrchestratorServicer_to_server(_Servicer(orchestrator, config), self._server)
+        self._server.add_generic_rpc_handlers([_Servicer(orchestrator, config).handler()])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
 
         pool = descriptor_pool.DescriptorPool()

@@ -59,7 +59,7 @@ def check_tls(config: ServerConfig) -> None:
 
 
 def raise_file_limit(connections: int) -> None:
-    """JetStream's benchmark opens a connection for each request, and the usual soft limit is 1024 files."""
+    """Benchmarks open a connection for each request, and the usual soft limit is 1024 files."""
     wanted = connections + 1024
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft == resource.RLIM_INFINITY:

@@ -20,6 +20,7 @@ from jetstream_pt.config import EngineConfig
 from jetstream_pt.errors import ConfigError
 from jetstream_pt.scheduling.buckets import save_traffic
 from jetstream_pt.serving import listening
+from jetstream_pt.serving.connection import Connection
 from jetstream_pt.serving.grpc_server import GrpcServer
 from jetstream_pt.serving.orchestrator import Orchestrator
 from jetstream_pt.serving.settings import ServerConfig
@@ -32,6 +33,7 @@ logger = logging.getLogger(__name__)
 _CLOSING_SECONDS = 3  # For last messages to reach their clients. With the default drain, within Kubernetes' 30.
 _EXIT_SECONDS = 10  # After a failure, for the interpreter to exit by itself.
 _TRAFFIC_SECONDS = 60
+_IDLE_SECONDS = 75  # Longer than clients and load balancers keep a connection, so that they close first.
 
 
 def serve(engine_config: EngineConfig, config: ServerConfig) -> int:
@@ -179,13 +181,14 @@ class _HttpServer(uvicorn.Server):
     def __init__(self, app: Any, sock: socket.socket, **options: Any) -> None:
         config = uvicorn.Config(
             app,
+            http=Connection,
             lifespan="off",
             ws="none",
             log_config=None,
             access_log=False,
             server_header=False,
             backlog=4096,
-            timeout_keep_alive=75,  # Longer than clients and load balancers keep theirs, so that they close first.
+            timeout_keep_alive=_IDLE_SECONDS,
             timeout_graceful_shutdown=_CLOSING_SECONDS,
             **options,
         )

@@ -9,6 +9,7 @@ from jetstream_pt.errors import ConfigError
 
 API_KEY_VARIABLE = "JETSTREAM_API_KEY"
 MAX_UNREAD_TOKENS = 1 << 20  # Each is about 150 bytes.
+STALL_SECONDS = 60.0  # A client that has accepted nothing for so long, with more waiting for it, is given up.
 
 
 @dataclass(frozen=True, kw_only=True)

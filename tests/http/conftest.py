@@ -3,6 +3,7 @@ import openai
 import pytest
 
 from tests.http import rig
+from tests.serving.support import ThreadedServer
 from tests.support import start_llm
 
 
@@ -19,7 +20,7 @@ def llm(model_folder):
 
 @pytest.fixture(scope="session")
 def server(llm):
-    with rig.serving(llm.service, api_key=rig.KEY, max_request_bytes=2 << 20) as server:
+    with ThreadedServer(llm.service, api_key=rig.KEY, max_request_bytes=2 << 20) as server:
         yield server
 
 

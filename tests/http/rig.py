@@ -1,15 +1,7 @@
 """A real server on a tiny model. Its `recite` sampler says set texts, which a random model never would."""
 
-import asyncio
-import contextlib
 import json
-import threading
-from concurrent.futures import Future
-from types import SimpleNamespace
 
-from jetstream_pt.serving.listening import reserve_ports
-from jetstream_pt.serving.server import Server
-from jetstream_pt.serving.settings import ServerConfig
 from jetstream_pt.text import load_tokenizer
 from tests.tiny import CHAT_TEMPLATE, EOS_ID, save_tiny_model
 
@@ -60,36 +52,6 @@ def save_model(folder):
         "max_cache_length": 640,
         "max_queued_requests": 128,
     }
-
-
-@contextlib.contextmanager
-def serving(service, **settings):
-    """Both protocols on free ports, with their event loop on a thread."""
-    config = ServerConfig(port=0, http_port=0, drain_timeout=0, **settings)
-    ready = Future()
-
-    async def run():
-        with reserve_ports(config) as sockets:
-            try:
-                server = Server(service, config, sockets)
-                await server.start()
-            except Exception as error:
-                ready.set_exception(error)
-                return
-            ready.set_result((server, asyncio.get_running_loop()))
-            await server.run_until_stopped()
-
-    thread = threading.Thread(target=lambda: asyncio.run(run()), daemon=True)
-    thread.start()
-    server, loop = ready.result()
-    try:
-        address = server.addresses["http_port"]
-        yield SimpleNamespace(
-            address=address, url=f"http://{address}", grpc=server.addresses["port"], orchestrator=server.orchestrator
-        )
-    finally:
-        loop.call_soon_threadsafe(server.request_stop)
-        thread.join()
 
 
 def events(response):

@@ -42,7 +42,7 @@ def test_grpc_http_and_llm_give_the_same_tokens(complete, llm, server, fields):
     [whole] = complete(IDS, fields | {"return_token_ids": True}, max_tokens=24).choices
     chunks = [c.choices[0] for c in complete(IDS, fields | {"return_token_ids": True}, max_tokens=24, stream=True)]
     request = pb.DecodeRequest(token_content={"token_ids": IDS}, max_tokens=24, sampling_params=fields)
-    with grpc.insecure_channel(server.grpc) as channel:
+    with grpc.insecure_channel(server.address) as channel:
         stub = jetstream_pb2_grpc.OrchestratorStub(channel)
         replies = list(stub.Decode(request, metadata=[("authorization", f"Bearer {KEY}")]))
 

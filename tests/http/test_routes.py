@@ -10,6 +10,7 @@ from google.protobuf import json_format
 from jetstream_pt import SamplingParams
 from jetstream_pt.serving.proto import jetstream_pb2 as pb
 from tests.http import rig
+from tests.serving.support import ThreadedServer
 
 HELLO = [{"role": "user", "content": "hello"}]
 
@@ -43,7 +44,7 @@ def test_health_and_metrics(client, server):
 
 
 def test_a_draining_server_says_so(llm):
-    with rig.serving(llm.service) as server, httpx.Client(base_url=server.url) as http:
+    with ThreadedServer(llm.service) as server, httpx.Client(base_url=server.url) as http:
         assert http.post("/v1/completions", json={"prompt": "x", "max_tokens": 1}).status_code == 200
         server.orchestrator.stop_accepting()
         assert http.get("/health").status_code == 503
@@ -55,7 +56,7 @@ def test_a_draining_server_says_so(llm):
 def test_without_a_tokenizer_only_ids_work(llm):
     service = copy.copy(llm.service)
     service.tokenizer = None
-    with rig.serving(service) as server, httpx.Client(base_url=server.url) as http:
+    with ThreadedServer(service) as server, httpx.Client(base_url=server.url) as http:
         assert http.post("/v1/completions", json={"prompt": [5]}).status_code == 200
         for path, body in [
             ("/v1/completions", {"prompt": [5], "logprobs": 0, "stream": True}),

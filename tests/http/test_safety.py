@@ -2,7 +2,6 @@ import contextlib
 import json
 import logging
 import socket
-import time
 
 import httpx
 import openai
@@ -12,6 +11,7 @@ from hypothesis import strategies as st
 
 from jetstream_pt.serving.http import gate, reply, schemas
 from tests.http import rig
+from tests.support import wait_until
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "hello"}]
@@ -34,21 +34,13 @@ def forced(parameters):
     return {"tools": [{"type": "function", "function": {"name": "f", "parameters": parameters}}], "tool_choice": TOOL}
 
 
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def outcomes(http, outcome):
-    [line] = [line for line in http.get("/metrics").text.splitlines() if "_total" in line and f'"{outcome}"' in line]
-    return float(line.split()[-1])
+def outcomes(server, outcome):
+    return server.metric("jetstream_requests_total", outcome=outcome)
 
 
 @contextlib.contextmanager
 def raw_request(server, path, body, length=None):
-    host, port = server.address.split(":")
+    host, port = server.server.addresses["http_port"].split(":")
     head = f"POST {path} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {rig.KEY}\r\nContent-Type: application/json\r\n"
     with socket.create_connection((host, int(port)), timeout=120) as connection:
         connection.sendall(f"{head}Content-Length: {length or len(body)}\r\n\r\n{body}".encode())
@@ -199,15 +191,23 @@ def test_the_official_client_recognises_a_wrong_key(client):
     assert refusal.value.code == "invalid_api_key"
 
 
-def test_request_ids_reach_the_reply_and_the_log_but_prompts_do_not(http, caplog):
+def test_request_ids_reach_the_reply_and_the_log_but_prompts_do_not(server, http, caplog):
     caplog.set_level(logging.INFO, "jetstream_pt")
-    before = outcomes(http, "invalid")
+    before = outcomes(server, "invalid")
     response = http.post(TEXT, json={"prompt": "private", "max_tokens": 1}, headers={"X-Request-Id": "mine-1"})
     assert (response.headers["x-request-id"], response.json()["id"]) == ("mine-1", "cmpl-mine-1")
     for refused in ({"prompt": "private", "n": 0}, {"prompt": ""}):
         assert "<" not in http.post(TEXT, json=refused, headers={"X-Request-Id": "<b> x"}).headers["x-request-id"]
     assert "mine-1" in caplog.text and "private" not in caplog.text
-    assert outcomes(http, "invalid") == before + 2
+    assert outcomes(server, "invalid") == before + 2
+
+
+def test_a_bug_is_a_500_with_the_request_id_and_no_details(server, llm, monkeypatch, caplog):
+    monkeypatch.setattr(llm.service, "prepare", None)
+    headers = {"Authorization": f"Bearer {rig.KEY}", "X-Request-Id": "mine-2"}
+    response = httpx.post(server.url + TEXT, json=GOOD[TEXT], headers=headers)
+    assert (response.status_code, response.headers["x-request-id"]) == (500, "mine-2")
+    assert "request mine-2 failed" in caplog.text and "callable" not in response.text
 
 
 LONG = {"max_tokens": 480, "ignore_eos": True}
@@ -220,21 +220,21 @@ LONG = {"max_tokens": 480, "ignore_eos": True}
 )
 def test_a_full_queue_is_429_and_hanging_up_empties_it(server, http, llm, path, fields, requests, stream):
     stats = llm.service.stats
-    until(lambda: stats().running + stats().waiting == 0)
-    cancelled, steps = outcomes(http, "cancelled"), stats().steps
+    wait_until(lambda: stats().running + stats().waiting == 0)
+    cancelled, steps = outcomes(server, "cancelled"), stats().steps
     with raw_request(server, path, json.dumps(GOOD[path] | LONG | fields | {"stream": stream})):
-        until(lambda: stats().running + stats().waiting > 64)
+        wait_until(lambda: stats().running + stats().waiting > 64)
         refusal = post(http, TEXT, n=64, stream=stream)
         assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "1")
         assert refusal.json()["error"]["type"] == "rate_limit_error"
-    until(lambda: stats().running + stats().waiting + stats().pages_in_use == 0)
-    assert outcomes(http, "cancelled") == cancelled + requests
+    wait_until(lambda: stats().running + stats().waiting + stats().pages_in_use == 0)
+    assert outcomes(server, "cancelled") == cancelled + requests
     assert stats().steps - steps < 128 * 480 / llm.service.slots / 2
     assert server.orchestrator.open_requests == 0
     assert post(http, TEXT).status_code == 200
 
 
 def test_one_bad_prompt_cancels_the_others(server, http):
-    cancelled = outcomes(http, "cancelled")
+    cancelled = outcomes(server, "cancelled")
     assert post(http, TEXT, prompt=["a", ""], n=64, **LONG).status_code == 400
-    assert (outcomes(http, "cancelled"), server.orchestrator.open_requests) == (cancelled + 1, 0)
+    assert (outcomes(server, "cancelled"), server.orchestrator.open_requests) == (cancelled + 1, 0)

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.serving.support import ENGINE_FLAGS, Brake, ThreadedServer, wait_until
-from tests.support import start_service
+from tests.serving.support import ENGINE_FLAGS, Brake, ThreadedServer
+from tests.support import start_service, wait_until
 from tests.tiny import save_tiny_model
 
 

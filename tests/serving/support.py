@@ -57,14 +57,6 @@ def failure_of(call):
     return caught.value
 
 
-def wait_until(condition):
-    """The deadline only keeps a broken test from hanging."""
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
-
-
 class Brake:
     """Stops an engine between steps, so that requests stay open for as long as a test needs."""
 

@@ -22,8 +22,8 @@ from tests.serving.support import (
     request,
     samples,
     text_of,
-    wait_until,
 )
+from tests.support import wait_until
 from tests.tiny import EOS_ID, VOCAB_SIZE, reference_logits
 
 PROMPT = [40, 41, 42, 43, 44]

@@ -36,9 +36,8 @@ from tests.serving.support import (
     ids_of,
     long_request,
     request,
-    wait_until,
 )
-from tests.support import start_service
+from tests.support import start_service, wait_until
 
 SERVING, NOT_SERVING = health_pb2.HealthCheckResponse.SERVING, health_pb2.HealthCheckResponse.NOT_SERVING
 COMPLETION = {"prompt": "the quick", "max_tokens": 300, "ignore_eos": True}

@@ -83,7 +83,7 @@ FRAGMENTS = ["<tool_call>", "</tool_call>", "<|python_tag|>", "<", "{", "}", '"'
 
 
 @seeded
-@given(st.lists(st.sampled_from(FRAGMENTS), max_size=12), st.sets(st.integers(0, 150)))
+@given(st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=2), max_size=12), st.sets(st.integers(0, 150)))
 def test_any_chunking_gives_the_same_result(parts, cuts):
     text = "".join(parts)
     edges = [0, *sorted(cuts), None]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from typing import Any
 
@@ -24,6 +25,8 @@ from jetstream_pt.serving.http.logprobs import Spelling
 from jetstream_pt.serving.orchestrator import Orchestrator
 from jetstream_pt.serving.settings import ServerConfig
 
+logger = logging.getLogger(__name__)
+
 _GENERATING = frozenset({"/v1/completions", "/v1/chat/completions", "/v1/generate"})
 
 
@@ -34,7 +37,11 @@ def create_app(orchestrator: Orchestrator, server_config: ServerConfig) -> FastA
         refusal = errors.to_http(error, 422 if scope["path"] == "/v1/generate" else 400)
         if scope["path"] in _GENERATING and refusal.status_code < 500 and not scope.get("counted"):
             orchestrator.record_refusal(scope["request_id"], InvalidRequestError(refusal.detail, refusal.param))
-        return refusal.response()
+        response = refusal.response()
+        if refusal.status_code == 500:  # Starlette sends this one from outside `Gate`, and then logs the traceback.
+            logger.error("request %s failed", scope["request_id"])
+            response.headers["x-request-id"] = scope["request_id"]
+        return response
 
     # FastAPI's own documentation pages load scripts from other sites.
     app = FastAPI(title="jetstream_pt", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)

@@ -157,7 +157,7 @@ class ChatChoice(Choice):
         message: dict[str, Any] = {"content": content} if content else {}
         if not self._begun:
             self._begun = True
-            message = {"role": "assistant", "content": content or (None if self._pieces else "")}
+            message = {"role": "assistant", "content": content or (None if self._pieces else ""), "refusal": None}
         if reasoning:  # Clients are divided between the two names.
             message["reasoning"] = message["reasoning_content"] = reasoning
         if self._pieces:
@@ -167,7 +167,7 @@ class ChatChoice(Choice):
         choice: dict[str, Any] = {
             "index": self._index,
             "delta" if streamed else "message": message,
-            "logprobs": {"content": self._logprobs} if self._request.logprobs else None,
+            "logprobs": {"content": self._logprobs, "refusal": None} if self._request.logprobs else None,
             "finish_reason": self._finish_reason,
         }
         if self._request.return_token_ids:

@@ -78,6 +78,7 @@ class ChatLogprob(Alternative):
 
 class ChatLogprobs(Shape):
     content: list[ChatLogprob]
+    refusal: None
 
 
 class CalledFunction(Shape):
@@ -94,6 +95,7 @@ class Call(Shape):
 class AssistantMessage(Shape):
     role: Literal["assistant"]
     content: str | None
+    refusal: None
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[Call] | None = None
