@@ -14,6 +14,7 @@ from jetstream_pt.bench.datasets import find_tokenizer, load_prompts
 from jetstream_pt.bench.load import run_load, warmup_prompts
 from jetstream_pt.bench.settings import MAX_RATES, ClientConfig, DatasetConfig, RunConfig
 from jetstream_pt.errors import ConfigError
+from jetstream_pt.serving.listening import raise_file_limit
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +32,8 @@ async def run(server: ClientConfig, dataset: DatasetConfig, config: RunConfig) -
     tokenizer = find_tokenizer(dataset)
     prompts = load_prompts(dataset, tokenizer)
     mode = "sampled" if config.warmup_first and config.warmup_mode == "none" else config.warmup_mode
+    if server.base_url:  # Each open request is a connection.
+        raise_file_limit(config.max_concurrency or len(prompts))
     runs: dict[float, report.Metrics] = {}
     async with connect(server) as client:
         if warmup := [prompt.disguised(MAX_RATES) for prompt in warmup_prompts(prompts, mode)]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import resource
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -83,6 +84,17 @@ def test_both_protocols_get_the_same_answers_from_our_server(folder, tmp_path, c
             answers.append({row["sample_idx"]: row["generated_text"] for row in rows})
             assert main([*common, server, "--api-key=wrong"]) == 1
     assert answers[0] == answers[1] and len(answers[0]) == 3 and any(answers[0].values())
+
+
+def test_the_limit_on_files_is_raised_for_http(openai):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    openai.reply = WORD + LAST
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(1024, limits[1]), limits[1]))
+    try:
+        assert main(f"bench --base-url {openai.url} {SYNTHETIC}".split()) == 0
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] >= min(1024 + 3, limits[1])
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def test_upstreams_command_line_and_files(jetstream, tmp_path, capsys):
