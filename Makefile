@@ -60,6 +60,9 @@ test-lm-eval: $(DEV)/installed .venv-lm-eval/installed
 test-jetstream-benchmark: $(DEV)/installed .venv-jetstream-benchmark/installed
 	$(DEV)/bin/python -m tests.clients.upstream_benchmark_check .venv-jetstream-benchmark/bin/python
 
+test-schemathesis: $(DEV)/installed .venv-schemathesis/installed
+	$(DEV)/bin/python -m tests.clients.schemathesis_check .venv-schemathesis/bin/schemathesis
+
 test-install:
 	$(PYTHON) tests/install_check.py $(FLAGS)
 
@@ -97,7 +100,7 @@ peers: $(DEV)/installed
 	$(DEV)/bin/python -m pip install --quiet -c deps/peers.txt ctranslate2
 	PATH="$(abspath $(DEV))/bin:$$PATH" benchmarks/peers/set-up $(PEERS)
 
-.venv-lm-eval/installed .venv-jetstream-benchmark/installed: .venv-%/installed: deps/%.txt
+$(foreach client,lm-eval jetstream-benchmark schemathesis,.venv-$(client)/installed): .venv-%/installed: deps/%.txt
 	$(call environment,-r $<)
 	@touch $@
 

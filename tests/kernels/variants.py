@@ -63,7 +63,9 @@ def main(argv):
         return f"unknown variants {sorted(unknown)}; choose from {', '.join(VARIANTS)}"
     for name in names:
         print(f"== {name}", flush=True)
-        environment = os.environ | {"JETSTREAM_PT_KERNEL_DRIVER": build(name)}
+        # The harness imports JAX before conftest.py can choose its devices.
+        devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
+        environment = os.environ | devices | {"JETSTREAM_PT_KERNEL_DRIVER": build(name)}
         command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.kernels.harness", *(argv[split + 1 :] or TESTS)]
         if subprocess.run(command, env=environment).returncode:
             failed.append(name)
