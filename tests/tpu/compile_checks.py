@@ -72,6 +72,8 @@ TARGETS = {
     "llama-3-70b-v5e-16": ("v5e-16", built_in("llama-3", "70b")),
     "smollm2-v5e-1": ("v5e-1", SMOLLM2),
 }
+# Samplers are slow to compile, so test_decode takes them once for each chip and vocabulary.
+SAMPLED = {"llama-2-7b-int8-v5e-1", "llama-3-8b-v5e-8", "llama-3-8b-v6e-1", "smollm2-v5e-1"}
 EXTENDED = {
     "int4_per_channel": ("v5e-4", quantized("int4_per_channel")),
     "int8_blockwise": ("v6e-4", quantized("int8_blockwise")),
@@ -142,24 +144,25 @@ def faults(fitted, program):
     return {kind: list(map(str, instances)) for kind, instances in found.items() if instances}
 
 
-def decode_programs(fitted):
-    """The step, the head and the samplers, for a token in every slot."""
+def decode_programs(fitted, name):
+    """The step, the head and perhaps the samplers, for a token in every slot."""
     programs, sizes = fitted.programs(), fitted.sizes
     rows = sizes.row_buckets[-1]
-    return programs.step(bucket_for(sizes.token_buckets, sizes.slots)), programs.head(rows), programs.sample(rows)
+    network = [programs.step(bucket_for(sizes.token_buckets, sizes.slots)), programs.head(rows)]
+    return [*network, programs.sample(rows)] if name in SAMPLED else network
 
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_decode(fitted, name):
     target = fitted(*TARGETS[name])
-    for program in decode_programs(target):
+    for program in decode_programs(target, name):
         assert faults(target, program) == {}, program.name
 
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_every_bucket(fitted, name):
     target = fitted(*TARGETS[name])
-    checked = {program.name for program in decode_programs(target)}
+    checked = {program.name for program in decode_programs(target, name)}
     for program in target.programs().all():
         assert program.name in checked or faults(target, program) == {}, program.name
 
@@ -169,7 +172,7 @@ def test_extended(fitted, name):
     topology, flags = EXTENDED[name]
     # A step of 32 tokens compiles in a third of the time of one of 256.
     target = fitted(topology, flags | {"batch_size": 32, "max_cache_length": 2048})
-    for program in decode_programs(target)[:2]:
+    for program in decode_programs(target, name):
         assert faults(target, program) == {}, program.name
 
 
@@ -213,7 +216,7 @@ def test_a_pool_that_is_not_donated_is_caught(fitted):
 
 
 def test_a_sorting_sampler_is_caught(fitted):
-    target = fitted("v5e-1", built_in("llama-2", "tiny"))
+    target = fitted("v5e-1", described("llama", 1024, 128, 1, 1, 1, 128))
     sample = target.programs().sample(1)
     sorts = dataclasses.replace(sample, function=lambda *arguments: jnp.sort(arguments[2]), results=None, donated=())
     assert "sorts" in faults(target, sorts)
@@ -269,13 +272,15 @@ def test_a_model_that_does_not_fit_is_told_what_would(capsys):
     assert (status, report["remedies"]) == (2, ["--quantize_weights", "--topology=v5e-4"])
 
 
-def test_a_plan_for_replicas_on_several_hosts(capsys):
+def test_a_plan_for_replicas_on_several_hosts(capsys, tmp_path):
+    # Much like Llama-2-7B, with a short vocabulary, whose samplers compile quickly.
+    (tmp_path / "config.json").write_text(json.dumps(described("llama", 1024, 4096, 32, 32, 32, 11264)["architecture"]))
     flags = ["--topology=v5e-16", "--data_parallel_size=2", "--batch_size=16", "--token_buckets=16"]
-    status, report = plan(capsys, "--model_name=llama-3", "--size=8b", *flags)
+    status, report = plan(capsys, f"--model_id={tmp_path}", *flags)
     assert (status, report["fits"], report["hosts"], report["slots"]) == (0, True, 4, 32)
     assert report["collectives_per_layer"] == {"all-reduce": 2}
-    assert report["weights_per_chip_bytes"] == pytest.approx(8.03e9 * 2 / 8, rel=0.01)
-    sequence_bytes = 2048 * 32 * 2 * 128 * 2
+    assert report["weights_per_chip_bytes"] == pytest.approx(6.585e9 * 2 / 8, rel=0.01)
+    sequence_bytes = 2048 * 32 * 2 * 4 * 128 * 2
     assert report["max_concurrent_sequences"] / 2 == pytest.approx(
         report["pool_per_chip_bytes"] / sequence_bytes, abs=1.1
     )
