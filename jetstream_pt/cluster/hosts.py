@@ -32,6 +32,7 @@ class Hosts:
         self._failure: EngineError | None = None
         self._leaving = False
         self._started = threading.Event()
+        self._followers_ready = threading.Semaphore(0)
         self._post: Callable[[tuple[Message, ...]], None] = lambda batch: None
 
     def agree(self, facts: Facts, free_bytes: int) -> int:
@@ -55,7 +56,15 @@ class Hosts:
         return free_bytes
 
     def started(self, post: Callable[[tuple[Message, ...]], None]) -> None:
-        """From now on a lost host is reported by `check`, and a follower's batches go to `post`."""
+        """From now on a lost host is reported by `check`, and a follower's batches go to `post`.
+
+        Host 0 waits here for the others, or it would call itself healthy while they still load or compile.
+        """
+        if self.index:
+            self._links[0].send(())
+        else:
+            for _ in self._links:
+                self._followers_ready.acquire()
         self._post = post
         self._started.set()
 
@@ -84,6 +93,9 @@ class Hosts:
         try:
             while True:
                 batch = link.receive()
+                if host:  # All that a follower ever says is that it has started.
+                    self._followers_ready.release()
+                    continue
                 self._started.wait()
                 self._post(batch)
                 if any(isinstance(message, Stop) for message in batch):

@@ -89,6 +89,7 @@ def _write_in_order(config: BatchConfig, answers: Iterator[tuple[int, Answer]], 
     rows = itertools.islice(read_rows(config), journal.rows, None)
     unit = "row" if input_format(config) == "parquet" else "line"
     early: dict[int, Answer] = {}
+    answers = itertools.chain(list(itertools.islice(answers, 1)), answers)  # Loading the model is no part of the rate.
     tokens, started = 0, time.monotonic()
     interval = 0.2 if sys.stderr.isatty() else 10.0  # In a log every redraw is a line.
     with tqdm(

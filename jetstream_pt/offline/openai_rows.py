@@ -65,5 +65,5 @@ def _chat_prompt(service: Service, request: ChatRequest, system_prompt: str) -> 
         raise InvalidRequestError("chat needs a tokenizer, and this model has none: set --tokenizer_path", "messages")
     messages = list(request.messages)
     if system_prompt and messages[0].role not in ("system", "developer"):
-        messages.insert(0, Message(role="system", content=system_prompt))
+        messages.insert(0, Message.model_validate({"role": "system", "content": system_prompt}))
     return encode_conversation(service.tokenizer, service.max_length, messages, request.tools or [], request)

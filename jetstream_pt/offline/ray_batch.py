@@ -45,13 +45,13 @@ def answer_on_ray(
     with ray_runtime.ray_session(pool.ray_address) as ray, ray_runtime.original_errors():
         from ray import data
 
-        processor = Processor(
-            params=config.sampling_params(),
-            **dataclasses.asdict(pool)
-            | {"replica_resources": json_object("replica_resources", pool.replica_resources)},
+        flags: dict[str, Any] = {
             **dataclasses.asdict(engine),
+            **dataclasses.asdict(pool),
+            "replica_resources": json_object("replica_resources", pool.replica_resources),
             **{field.name: getattr(config, field.name) for field in dataclasses.fields(RowConfig)},
-        )
+        }
+        processor = Processor(params=config.sampling_params(), **flags)
         # The job has its own progress bar and reports a failure in one line.
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
         dataset = data.range(1, override_num_blocks=1)

@@ -50,7 +50,10 @@ def answer_rows(
     numbers: dict[Job, int] = {}
     refused: deque[tuple[int, Answer]] = deque()
 
+    exhausted = False
+
     def jobs() -> Iterator["Job"]:
+        nonlocal exhausted
         for question in source:
             try:
                 job = _prepare(service, question, params, config)
@@ -61,10 +64,8 @@ def answer_rows(
             else:
                 numbers[job] = question.number
                 yield job
-        nonlocal exhausted
         exhausted = True
 
-    exhausted = False
     while not exhausted:
         for job, results in run_jobs(service, jobs()):
             yield numbers.pop(job), _answer(job, results)
@@ -161,7 +162,7 @@ def _answer(job: "Job", results: list["Result"]) -> Answer:
             raise failed.error  # No fault of the row's, so it must stay unanswered for a resumed job to ask again.
         return {"error": str(failed.error)}
     first = results[0]
-    answer = {
+    answer: Answer = {
         "text": first.text,
         "finish_reason": first.finish_reason,
         "prompt_tokens": len(job.prompt_ids),

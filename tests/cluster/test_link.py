@@ -2,6 +2,7 @@ import json
 import math
 import socket
 import struct
+import threading
 import time
 
 import ml_dtypes
@@ -113,15 +114,21 @@ def test_any_json_is_decoded_or_refused_with_one_kind_of_error(document):
     assert "SetWeights(" not in repr(value)
 
 
-def test_followers_are_not_told_to_stop_cleanly_once_a_host_is_lost():
+def test_host_zero_waits_for_every_follower_and_never_passes_a_loss_off_as_a_clean_stop():
     with socket.create_server(("127.0.0.1", 0)) as server:
         doomed, other = (link.Link(socket.create_connection(server.getsockname())) for _ in range(2))
         leader = Hosts(0, {host: link.Link(server.accept()[0]) for host in (1, 2)})
-    leader.started(lambda batch: None)
     for follower in (doomed, other):
         follower.send(({}, 1))
     leader.agree({}, 1)
     other.receive()
+    starting = threading.Thread(target=leader.started, args=(print,), daemon=True)
+    starting.start()
+    for follower in (doomed, other):
+        starting.join(0.1)
+        assert starting.is_alive()
+        follower.send(())
+    starting.join()
     doomed.close()
     wait_until(lambda: leader._failure)
     leader.relay([m.Stop()])
