@@ -104,8 +104,8 @@ $(foreach client,lm-eval jetstream-benchmark schemathesis,.venv-$(client)/instal
 	$(call environment,-r $<)
 	@touch $@
 
-# Compiling for a TPU runs no CPU kernel, so the vector builds are left out.
-$(TPU)/installed: export JETSTREAM_PT_INSTRUCTION_SETS = portable
+# Compiling for a TPU runs no CPU kernel, so none is built.
+$(TPU)/installed: export JETSTREAM_PT_INSTRUCTION_SETS =
 $(TPU)/installed: $(INPUTS)
 	$(call environment,-c deps/tpu.txt -c deps/dev.txt -e '.[tpu]' pytest pytest-timeout)
 	@touch $@

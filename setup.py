@@ -69,6 +69,6 @@ if __name__ == "__main__":
                 py_limited_api=True,  # They are loaded with ctypes, and use no Python API at all.
                 optional=True,  # Without a compiler, the engine says at start-up that it is on the slow path.
             )
-            for name in wanted
+            for name in filter(None, wanted)
         ],
     )
