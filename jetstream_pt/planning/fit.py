@@ -61,10 +61,11 @@ class Fit:
         if asked and self.sizes:
             return f"{asked} pages hold {self.sequences} sequences of {self.length} tokens, not {wanted}"
         cache = f"{asked} pages" if asked else f"{wanted} x {self.length} tokens"
-        need = "" if asked else f" need {gib(per_chip * wanted * self.length * self.cache_bytes_per_token)} and"
+        need = "" if asked else f" ({gib(per_chip * wanted * self.length * self.cache_bytes_per_token)})"
         return (
             f"weights take {gib(per_chip * self.weight_bytes)} of a chip's "
-            f"{gib(per_chip * self.slice.bytes_per_device)}; {cache} of cache{need} do not fit in the rest"
+            f"{gib(per_chip * self.slice.bytes_per_device)}, and the rest cannot hold a cache of {cache}{need} "
+            "with room to work in"
         )
 
     @property
@@ -115,6 +116,7 @@ def remedies(failed: Fit) -> list[str]:
     chip = failed.slice.chip
     larger = [slice_ for slice_ in slices_of(chip) if slice_.chips > failed.slice.chips]
     roomier = [each for other in CHIPS.values() if other.usable_gib > chip.usable_gib for each in slices_of(other)]
+    roomier.sort(key=lambda slice_: slice_.chips)
     found = [
         next((flags(changes) for changes in _QUANTIZATIONS if fits(failed.slice, changes)), None),
         next((f"--topology={slice_.name}" for slice_ in larger + roomier if fits(slice_, {})), None),
