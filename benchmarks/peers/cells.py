@@ -30,7 +30,7 @@ def race_cells(
             workers: dict[str, dict[str, Worker]] = {}
             if "ours" in engines:
                 flags = [*_sizes(files, threads, list(cells.values())), *setup.our_flags(group)]
-                ours = stack.enter_context(Worker(Ours, flags, config.prefill_contexts))
+                ours = stack.enter_context(Worker(Ours, flags))
                 workers[f"ours {group}"] = {" ".join(setup.our_flags(group)): ours}
             if "llama.cpp" in engines:
                 kind = LLAMA_FORMATS[group]
@@ -68,7 +68,6 @@ def _sizes(files: Files, threads: int, cells: Sequence[Cell]) -> list[str]:
         f"--max_cache_length={length}",
         f"--paged_attention_page_size={_PAGE}",
         f"--paged_attention_total_num_pages={pages}",
-        "--noenable_prefix_caching",
     ]
 
 

@@ -4,11 +4,7 @@ import asyncio
 import resource
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
-from functools import partial
 from typing import Any
-from unittest import mock
-
-import numpy as np
 
 from jetstream_pt.bench import report
 from jetstream_pt.bench.datasets import Prompt
@@ -21,33 +17,24 @@ from jetstream_pt.request import Delta
 
 
 class Ours:
-    def __init__(self, flags: Sequence[str], prefill_contexts: bool = False) -> None:
+    def __init__(self, flags: Sequence[str]) -> None:
         import jax
 
         from jetstream_pt.service import Service
 
         self._service = Service(parse(flags, EngineConfig)[0], jax.devices("cpu")[:1])
-        self._runner = self._service.replicas[0].engine._runner
         self._prompts = RandomPrompts()
-        self._prefill_contexts = prefill_contexts
-        self._fill_pool()
+        self._contexts: dict[tuple[int, int], list[list[int]]] = {}
 
     def prefill(self, streams: int, length: int) -> float:
         return time_prefill(self._service, self._prompts(streams, length))
 
     def decode(self, streams: int, length: int, steps: int) -> float:
-        """The peers copy one context to every stream. Sharing pages would flatter us, and computing them takes minutes.
-
-        So each stream gets pages of its own, but the untimed steps that would fill them are not run.
-        """
-        forward = self._runner.forward
-
-        def decode_only(step: Any, *arguments: Any) -> Any:
-            return forward(step, *arguments) if self._prefill_contexts or max(step.counts) == 1 else nothing
-
-        nothing = mock.Mock()
-        with mock.patch.object(self._runner, "forward", decode_only):
-            return time_decode(self._service, self._prompts(streams, length), steps)
+        """Each stream has a context of its own, computed for a cell's first reading and then found in the cache."""
+        if (streams, length) not in self._contexts:
+            self._contexts[streams, length] = self._prompts(streams, length)
+            time_prefill(self._service, self._contexts[streams, length])
+        return time_decode(self._service, self._contexts[streams, length], steps)
 
     def serve(self, prompts: Sequence[Prompt], clients: int, sampling: Mapping[str, Any]) -> report.Metrics:
         """The serving client's load, without a server or a socket in between."""
@@ -56,27 +43,9 @@ class Ours:
     def memory(self) -> dict[str, int]:
         from jetstream_pt.engine.memory import bytes_per_device
 
-        network = self._runner.network
+        network = self._service.replicas[0].engine._runner.network
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         return {"weights": bytes_per_device(network.weights), "pool": bytes_per_device(network._pool), "peak": peak}
-
-    def _fill_pool(self) -> None:
-        """Copies one real page over all the others, in place, so that the pages that `decode` skips are not blank."""
-        import jax
-
-        sizes, network = self._service.sizes, self._runner.network
-        self.prefill(1, sizes.page_size)
-
-        @partial(jax.jit, donate_argnums=0)
-        def spread(pages: jax.Array, page: jax.Array) -> jax.Array:
-            # A broadcast would go through a second pool, and show in the peak memory.
-            return jax.lax.fori_loop(0, len(pages), lambda i, pages: pages.at[i].set(page[i // sizes.pages]), pages)
-
-        def fill(pages: jax.Array) -> jax.Array:
-            written = 1 + int(np.asarray(pages[1 : sizes.pages]).reshape(sizes.pages - 1, -1).any(axis=1).argmax())
-            return spread(pages, pages[written :: sizes.pages].block_until_ready())
-
-        network._pool = jax.block_until_ready(jax.tree.map(fill, network._pool))
 
 
 class _Direct:
