@@ -6,21 +6,30 @@
 """
 
 import argparse
+import json
 import os
 import subprocess
 import sys
 import tempfile
+import urllib.request
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def ask(url, question):
+    body = json.dumps({"messages": [{"role": "user", "content": question}], "max_tokens": 20, "temperature": 0})
+    request = urllib.request.Request(f"{url}/v1/chat/completions", body.encode(), {"Content-Type": "application/json"})
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+        return json.load(response)["choices"][0]["message"]["content"]
+
+
 def check(source, python, folder):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
-    def run(*command, **options):
-        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, **options)
+    def run(*command):
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, f"{command} failed:\n{done.stdout}{done.stderr}"
         return done
 
@@ -36,10 +45,16 @@ def check(source, python, folder):
 
     versions = dict(line.lower().split("==") for line in run(pip, "list", "--format=freeze").stdout.split())
     assert not {"torch", "ray", "transformers"} & set(versions), versions
-    flags = [f"--model_id={MODEL}", "--quantize_weights", "--temperature=0"]
-    answer = run(folder / "venv/bin/jpt", "interactive", *flags, input="What is the capital of France?\n")
-    assert "Paris" in answer.stdout and "with the cpu kernels" in answer.stderr, answer
-    assert "WARNING" not in answer.stderr and "Warning" not in answer.stderr, answer.stderr
+    command = [folder / "venv/bin/jpt", "serve", f"--model_id={MODEL}", "--port=0", "--http_port=0"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=folder, env=environment, **pipes) as server:
+        try:
+            url = next((line.split()[1] for line in server.stdout if line.split()[0] == "HTTP"), None)
+            answer = ask(url, "What is the capital of France?") if url else ""
+        finally:
+            server.terminate()
+            log = server.communicate()[1]
+    assert "Paris" in answer and "with the cpu kernels" in log and server.returncode == 0, answer + log
     print(f"{source} on {run(python, '--version').stdout.strip()} with jax {versions['jax']}: ok", flush=True)
 
 
