@@ -92,6 +92,7 @@ class EngineConfig(Settings):
     quantize_activation: bool = setting(False, "Multiply quantized weights by int8 activations.")
     quantize_kv_cache: bool = setting(False, "Hold the KV cache in int8.")
     quantize_exclude_layers: tuple[str, ...] = setting((), "Module to keep in floating point. Repeatable.")
+    quantize_int8_layers: tuple[str, ...] = setting((), "Module to hold as int8_per_channel instead. Repeatable.")
 
     sharding_config: str = setting("", "Sharding YAML. Default: the family's file in default_shardings.")
     data_parallel_size: int = setting(1, "Replicas of the model; the devices are divided among them.", low=1)
@@ -145,6 +146,7 @@ class EngineConfig(Settings):
         for name, needs, has in (
             ("quantize_activation", "--quantize_weights", self.quantize_weights),
             ("quantize_type", "--quantize_weights", self.quantize_weights),
+            ("quantize_int8_layers", "--quantize_weights", self.quantize_weights),
             ("quantize_block_size", "a blockwise --quantize_type", self.quantize_type.endswith("blockwise")),
             ("max_draft_tokens", "--prompt_lookup or --draft_model_id", self.prompt_lookup or self.draft_model_id),
         ):

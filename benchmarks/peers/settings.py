@@ -41,7 +41,8 @@ class PeersConfig(Settings):
     threads: int | None = setting(None, "Cores that every engine is held to. Default: all usable.", low=1)
     flags_8bit: str = setting("--quantize_weights", "Our 8-bit setting.")
     flags_4bit: str = setting(
-        "--quantize_weights --quantize_activation --quantize_type=int4_blockwise --quantize_block_size=32",
+        "--quantize_weights --quantize_activation --quantize_type=int4_blockwise --quantize_block_size=32 "
+        "--quantize_int8_layers=layers.*.attention.wv",
         "Our 4-bit setting.",
     )
     output: str = setting("build/benchmarks", "Folder for the results.")

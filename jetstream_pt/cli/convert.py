@@ -13,7 +13,13 @@ from jetstream_pt.errors import ConfigError
 logger = logging.getLogger(__name__)
 
 _MODEL_FLAGS = ("model_id", "model_name", "size", "checkpoint_path", "tokenizer_path", "working_dir", "hf_token")
-_QUANTIZE_FLAGS = ("quantize_weights", "quantize_type", "quantize_block_size", "quantize_exclude_layers")
+_QUANTIZE_FLAGS = (
+    "quantize_weights",
+    "quantize_type",
+    "quantize_block_size",
+    "quantize_int8_layers",
+    "quantize_exclude_layers",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +59,7 @@ def main(argv: list[str]) -> int:
     flags = [shlex.quote(f"--model_id={output}")]
     if quantization := precision.requested(config):
         flags += [precision.flags_for(quantization)]
-        flags += [shlex.quote(f"--quantize_exclude_layers={name}") for name in config.quantize_exclude_layers]
+        flags += [shlex.quote(f"--{flag}={name}") for flag in precision.LAYER_FLAGS for name in getattr(config, flag)]
     print(f"Wrote {path}. To serve it:\n  jpt serve {' '.join(flags)}")
     return 0
 

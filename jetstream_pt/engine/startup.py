@@ -16,6 +16,7 @@ from jetstream_pt.engine.sizes import Sizes, derive_sizes
 from jetstream_pt.engine.speculation import Drafter, LookupDrafter, ModelDrafter, relative_cost
 from jetstream_pt.errors import ConfigError
 from jetstream_pt.sampling import SamplerSet
+from jetstream_pt.weights.precision import LAYER_FLAGS
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ class _Recipe(NamedTuple):
 
 def _draft_recipe(config: EngineConfig, served: weights.ModelSource) -> _Recipe:
     """The draft model takes the served one's precision, and nothing that names that one's files or layers."""
-    own = {"model_name": "", "checkpoint_path": "", "sharding_config": "", "quantize_exclude_layers": ()}
+    own = {"model_name": "", "checkpoint_path": "", "sharding_config": ""} | dict.fromkeys(LAYER_FLAGS, ())
     config = dataclasses.replace(config, model_id=config.draft_model_id, **own)  # type: ignore[arg-type]
     source = weights.open_model(config)
     if source.config.vocab_size != served.config.vocab_size:

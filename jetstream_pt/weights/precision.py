@@ -1,6 +1,6 @@
 """Which matrices are quantized, and how."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
@@ -15,6 +15,7 @@ from jetstream_pt.weights import names
 from jetstream_pt.weights.names import Key, Names
 
 Item = TypeVar("Item")
+LAYER_FLAGS = ("quantize_int8_layers", "quantize_exclude_layers")
 
 
 class Weight(NamedTuple):
@@ -71,26 +72,40 @@ def choose_formats(model: ModelConfig, config: EngineConfig) -> dict[Key, Quanti
         if not model.tied_head:
             formats["head", None] = replace(quantization, bits=8)
         formats |= {key: None for key in matrices if key[0] == "router"}
-    if not config.quantize_exclude_layers:
+    if not any(getattr(config, flag) for flag in LAYER_FLAGS):
         return formats
     aliases = Names(model)
     exact = {key: aliases.all(key) for key in matrices}
     exact["embedding", None] += aliases.all(("head", None)) if model.tied_head else []
     spellings = {key: [*known, *(names.wildcard(name)[0] for name in known)] for key, known in exact.items()}
-    return formats | dict.fromkeys(
-        in_modules(spellings, [names.plain(name) for name in config.quantize_exclude_layers])
-    )
+    return with_exceptions(formats, spellings, config, names.plain)
 
 
-def in_modules(spellings: Mapping[Item, Sequence[str]], wanted: Sequence[str]) -> set[Item]:
+def with_exceptions(
+    formats: Mapping[Item, Quantization | None],
+    spellings: Mapping[Item, Sequence[str]],
+    config: EngineConfig,
+    plain: Callable[[str], str],
+) -> dict[Item, Quantization | None]:
+    """Applies the flags that name modules. Floating point wins over int8."""
+    int8, floats = (_in_modules(spellings, flag, map(plain, getattr(config, flag))) for flag in LAYER_FLAGS)
+    return {
+        matrix: None if own is None or matrix in floats else replace(own, bits=8, block=None) if matrix in int8 else own
+        for matrix, own in formats.items()
+    }
+
+
+def _in_modules(spellings: Mapping[Item, Sequence[str]], flag: str, wanted: Iterable[str]) -> set[Item]:
     """The matrices, each known by several names, within modules such as `layers.0` or `layers.*.feed_forward`."""
     modules: dict[str, set[Item]] = {}
     for matrix, known in spellings.items():
         for parts in (name.split(".") for name in known):
             for end in range(1, len(parts) + 1):
                 modules.setdefault(".".join(parts[:end]), set()).add(matrix)
+    found: set[Item] = set()
     for name in wanted:
         if name not in modules:
             nearest = names.nearest(name, modules)
-            raise ConfigError(f"--quantize_exclude_layers: no matrix is in a module {name!r}; the nearest is {nearest}")
-    return {matrix for name in wanted for matrix in modules[name]}
+            raise ConfigError(f"--{flag}: no matrix is in a module {name!r}; the nearest is {nearest}")
+        found |= modules[name]
+    return found

@@ -150,8 +150,7 @@ class TorchLayout:
         spellings = {name: self._spellings(f"{name}.weight") for name in program.matrices}
         if program.tied:
             spellings[program.head] += spellings[program.embedding]
-        excluded = precision.in_modules(spellings, [self._plain(name) for name in config.quantize_exclude_layers])
-        return formats | dict.fromkeys(excluded)
+        return precision.with_exceptions(formats, spellings, config, self._plain)
 
 
 def _narrow(array: np.ndarray) -> np.ndarray:

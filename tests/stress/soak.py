@@ -117,7 +117,9 @@ async def soak(flags, seconds, distinct, streams, seed=0):
         async def watch_memory():
             while len(memory) < seconds:  # Counting readings, not the clock, leaves out time spent suspended.
                 await asyncio.sleep(1)
-                memory.append(process.memory_info().rss)
+                info = process.memory_info()
+                # Without mapped files, which the system takes back as it likes and which could so hide a leak.
+                memory.append(info.rss - getattr(info, "shared", 0))
 
         await asyncio.gather(watch_memory(), *(client(random.Random(f"{seed} {i}")) for i in range(streams)))
         deadline = time.monotonic() + 60
@@ -130,7 +132,7 @@ async def soak(flags, seconds, distinct, streams, seed=0):
             "compilations": await clients.metric("compilations_total") - compilations,
             "preemptions": await clients.metric("preemptions_total"),
             "cached tokens": await clients.metric("prefix_cache_hit_tokens_total"),
-            "resident bytes": memory[-1],
+            "private bytes": memory[-1],
             # From the second quarter to the last: in the first, buffers and caches are still filling.
             "growth in bytes": int(
                 statistics.median(memory[-quarter:]) - statistics.median(memory[quarter : 2 * quarter])

@@ -33,7 +33,8 @@ def test_the_output_has_upstreams_names_and_rope_layout(llama, tmp_path, meta_te
 def test_the_printed_command_serves_what_loading_would_quantize(tmp_path, capsys, family, quantize_type):
     folder = save_tiny_model(tmp_path / "in", family, intermediate_size=100)
     flags = ["--quantize_weights", f"--quantize_type={quantize_type}"]
-    flags += ["--quantize_block_size=32"] if quantize_type.endswith("blockwise") else []
+    if quantize_type.endswith("blockwise"):
+        flags += ["--quantize_block_size=32", "--quantize_int8_layers=layers.*.attention.wv"]
     assert convert(folder, tmp_path / "my model", *flags, "--quantize_exclude_layers=layers.0.attention.wk") == 0
     (config,) = parse(shlex.split(capsys.readouterr().out.split("jpt serve")[1]), EngineConfig)
     served = {name: value for name, value in vars(config).items() if name.startswith("quantize")}

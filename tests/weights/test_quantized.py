@@ -102,6 +102,15 @@ def test_excluded_modules_stay_in_floating_point(llama):
         load(llama, quantize_weights=True, quantize_exclude_layers=["tok_embedding"])
 
 
+def test_named_modules_keep_eight_bits(llama):
+    flags = quantized("int4_blockwise", quantize_exclude_layers=["layers.*.attention.wk"])
+    (block,) = load(llama, **flags, quantize_int8_layers=["layers.*.attention"])[2].blocks
+    formats = [block.weights[role].spec.quantization for role in ("q", "k", "v", "down")]
+    assert [each and (each.bits, each.block) for each in formats] == [(8, None), None, (8, None), (4, 128)]
+    with pytest.raises(ConfigError, match="--quantize_int8_layers: no matrix"):
+        load(llama, **flags, quantize_int8_layers=["wv"])
+
+
 def test_an_excluded_layer_between_quantized_ones(tmp_path):
     folder = save_tiny_model(tmp_path, num_hidden_layers=4)
     tensors = load_file(folder / "model.safetensors")
