@@ -39,7 +39,7 @@ class PeersConfig(Settings):
     peers: str = setting(".peers", "Folder filled by benchmarks/peers/set-up; converted models are kept in it.")
     model_id: str = setting(DEFAULT_MODEL, "Hub id or folder.")
     threads: int | None = setting(None, "Cores that every engine is held to. Default: all usable.", low=1)
-    flags_8bit: str = setting("--quantize_weights", "Our 8-bit setting.")
+    flags_8bit: str = setting("--quantize_weights --quantize_activation", "Our 8-bit setting.")
     flags_4bit: str = setting(
         "--quantize_weights --quantize_activation --quantize_type=int4_blockwise --quantize_block_size=32 "
         "--quantize_int8_layers=layers.*.attention.wv",

@@ -127,10 +127,14 @@ def make_spans(pieces, table, page_size, bucket):
     return kernels.Spans(positions, span_of, destinations, starts, lengths, pages, *counts)
 
 
-def through_int8(x, pairs=False):
-    """float32 vectors as they come back from int8 with a scale each, which may have to cover sums of neighbours."""
-    largest = np.abs(np.concatenate([x, x[..., ::2] + x[..., 1::2]], -1) if pairs else x).max(-1, keepdims=True)
-    return np.rint(x * (np.float32(127) / np.maximum(largest, np.float32(1e-30)))) * (largest / np.float64(127))
+def through_int8(x, folded=False):
+    """float32 vectors as they come back from int8 with a scale each, which may have to cover sums of four."""
+    top, largest = 127, np.abs(x)
+    if folded:
+        fours = x.reshape(*x.shape[:-1], 2, -1, 2)
+        top, largest = 126, (np.abs(fours).sum(-3).sum(-1) + np.abs(fours.sum(-3).sum(-1))) / 2
+    largest = largest.max(-1, keepdims=True)
+    return np.rint(x * (np.float32(top) / np.maximum(largest, np.float32(1e-30)))) * (largest / np.float64(top))
 
 
 def jit(function, target, **options):

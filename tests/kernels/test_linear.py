@@ -32,11 +32,11 @@ FORMATS = {
 every_format = pytest.mark.parametrize(("dtype", "quantization"), FORMATS.values(), ids=FORMATS)
 
 
-def seen_by(quantization, x, pairs):
+def seen_by(quantization, x, folded):
     if not (quantization and quantization.activations):
         return x
     blocks = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
-    return through_int8(blocks, pairs and quantization.bits == 8).reshape(len(x), -1)[:, : x.shape[1]]
+    return through_int8(blocks, folded and quantization.bits == 8).reshape(len(x), -1)[:, : x.shape[1]]
 
 
 def silu(x):
@@ -63,7 +63,7 @@ def test_linear_and_embed_match_numpy(backend, dtype, quantization):
 
         ya, yb, embedded = map(np.asarray, jax.jit(run)(x, ids, a, b, table, rows))
         # x86 without VNNI has its own rule for the scale of int8 activations.
-        rules = [seen_by(quantization, x, pairs) @ weights[1, 0].T + biases[1] for pairs in (False, True)]
+        rules = [seen_by(quantization, x, folded) @ weights[1, 0].T + biases[1] for folded in (False, True)]
         expected = min(rules, key=lambda y: np.abs(y[:rows] - ya[:rows]).max())
         np.testing.assert_allclose(ya[:rows], expected[:rows], atol=2e-4 if quantization else 1e-5)
         np.testing.assert_allclose(yb[:rows], x[:rows] @ others[1, 0].T, atol=1e-5)
@@ -93,8 +93,8 @@ def test_extreme_integers_do_not_overflow_and_nan_survives(backend, bits, activa
     x = np.repeat(np.float32([[1], [-1], [0], [1]]), 1024, 1)
     x[3, 500] = np.nan
     (y,) = jit(kernels.linear, target)(x, [builder.finish()], 0, 4)
-    # Where a scale covers the sum of two neighbours, each input is 63.5 steps, which rounds to 64.
-    rounded = 128 / 127 if bits == 8 and activations and abs(y[0, 0]) > top * 1025 else 1
+    # Where a scale covers sums of four, each input is 31.5 steps, which rounds to 32: the most that fits.
+    rounded = 128 / 126 if bits == 8 and activations and abs(y[0, 0]) > top * 1025 else 1
     np.testing.assert_allclose(y, np.outer([1, -1, 0, np.nan], [-top, top - 1]) * 1024 * rounded, rtol=1e-6)
 
 

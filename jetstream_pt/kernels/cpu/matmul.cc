@@ -33,11 +33,13 @@ class Multiplier {
         rows_(runs.back().first + runs.back().count),
         prepared_(rows_ * width_),
         groups_(rows_ * cuts_.groups) {
-    // Below 8 tiles a block, fetching the weights again costs more than missing the cache.
-    const Size most = std::max<Size>(8, kBlockBytes / (kTileRows * width_ * sizeof(T)));
+    // Folding needs more registers. Among many rows, short tiles that spill nothing are a tenth faster.
+    constexpr Size kRows = kRegisters == 16 ? kTileRows / Scheme::kFolds : kTileRows;
+    // Below 8 full tiles a block, fetching the weights again costs more than missing the cache.
+    const Size most = std::max<Size>(8 * kTileRows, kBlockBytes / (width_ * sizeof(T))) / kRows;
     for (const Rows& run : runs) {
       const Size before = tiles_.size();
-      CutEvenly(run, kTileRows, tiles_);
+      CutEvenly(run, run.count > kTileRows ? kRows : kTileRows, tiles_);
       CutEvenly({before, Size(tiles_.size()) - before, run.matrix}, most, blocks_);
     }
     ParallelFor(tiles_.size(), 1, [&](Size begin, Size end) {

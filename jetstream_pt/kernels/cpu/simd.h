@@ -266,15 +266,13 @@ JPT_INLINE void WithConstant(Size n, const F& f) {
   if constexpr (Most > 1) WithConstant<Most - 1>(n, f);
 }
 
-// The largest magnitude, with kPairs also among the sums x[2i] + x[2i + 1]. Comparing bits lets NaN win.
-template <bool kPairs = false, class T>
+JPT_INLINE Floats Abs(Floats x) { return Floats(Ints(x) & 0x7FFFFFFF); }
+
+// The largest magnitude. Comparing bits lets NaN win.
+template <class T>
 JPT_INLINE float Magnitude(const T* x, Size count) {
   Ints largest{};
-  for (Size i = 0; i < count; i += kLanes) {
-    const Floats values = Load(x + i, count - i);
-    largest = Max(largest, Ints(values) & 0x7FFFFFFF);
-    if (kPairs) largest = Max(largest, Ints(values + Floats(Vector<uint64_t, kLanes / 2>(values) >> 32)) & 0x7FFFFFFF);
-  }
+  for (Size i = 0; i < count; i += kLanes) largest = Max(largest, Ints(Abs(Load(x + i, count - i))));
   const int32_t bits = MaxOf(largest);
   return LoadAs<float>(&bits);
 }

@@ -17,11 +17,12 @@ constexpr Size kPrefetchBytes = 1024;
 using Shorts = Vector<uint16_t, 2 * kLanes>;
 
 // A scheme turns a word of weights into kSteps operands (Expand), each multiplied by one word of activations (Dot).
-// Its integer operands exceed the true weights by kOffset.
+// Its integer operands exceed the true weights by kOffset. With kFolds of 2, a word and the one half a chunk further on
+// share a narrow sum, which is then widened.
 struct Float32 {
   using Activation = float;
   using Sum = Floats;
-  static constexpr int kSteps = 1, kOffset = 0;
+  static constexpr int kSteps = 1, kOffset = 0, kFolds = 1;
   static JPT_INLINE Words Expand(Words w, int) { return w; }
   static JPT_INLINE Sum Dot(Sum sum, Words w, Words x) { return MulAdd(Floats(w), Floats(x), sum); }
 };
@@ -35,7 +36,7 @@ struct Half : Float32 {
 struct Int8By16 {
   using Activation = int16_t;
   using Sum = Ints;
-  static constexpr int kSteps = 2, kOffset = 128;
+  static constexpr int kSteps = 2, kOffset = 128, kFolds = 1;
   static JPT_INLINE Words Expand(Words w, int step) { return Words(step ? Shorts(w) >> 8 : Shorts(w) & 255); }
   static JPT_INLINE Sum Dot(Sum sum, Words w, Words x) { return DotPairs(sum, w, x); }
 };
@@ -48,22 +49,18 @@ struct Int4By16 : Int8By16 {
 // Adds each lane's two int16 to `sum`.
 JPT_INLINE Ints Widen(Ints sum, Ints pairs) { return DotPairs(sum, Words(pairs), Words{} + 0x00010001); }
 
-// Narrow sums hold two products of 255 only if the activations add up to at most 128, so there PrepareRow scales by
-// the largest sum of neighbours too. Beside an outlier, where precision is scarce, that costs next to nothing.
 struct Int8By8 {
   using Activation = int8_t;
   using Sum = Ints;
   static constexpr int kSteps = 1, kOffset = kQuads == Quads::kSigned ? 0 : 128;
+  static constexpr int kFolds = kQuads == Quads::kNarrow ? 2 : 1;
   static JPT_INLINE Words Expand(Words w, int) { return kOffset ? w : w ^ 0x80808080; }
-  static JPT_INLINE Sum Dot(Sum sum, Words w, Words x) {
-    return kQuads == Quads::kNarrow ? Widen(sum, DotQuads(Ints{}, w, x)) : DotQuads(sum, w, x);
-  }
+  static JPT_INLINE Sum Dot(Sum sum, Words w, Words x) { return DotQuads(sum, w, x); }
 };
 
 struct Int4By8 : Int8By8 {
-  static constexpr int kSteps = 2, kOffset = 8;
+  static constexpr int kSteps = 2, kOffset = 8, kFolds = 1;
   static JPT_INLINE Words Expand(Words w, int step) { return w >> (4 * step) & 0x0F0F0F0F; }
-  static JPT_INLINE Sum Dot(Sum sum, Words w, Words x) { return DotQuads(sum, w, x); }
 };
 
 template <class Scheme>
@@ -85,15 +82,32 @@ struct Cuts {
   Size chunks, chunks_per_group, groups, groups_per_block;
 };
 
+// An int16 holds four products of 255 only if the four activations of either sign add up to at most 128. So a folded
+// chunk is scaled by the largest such sum. Beside an outlier, where precision is scarce, that costs next to nothing.
+constexpr float kFoldedTop = 126;  // Rounding adds up to half a step to each of the four.
+
+inline float FoldedMagnitude(const float* x, Size count) {
+  const auto load = [&](Size i) { return i < count ? Load(x + i, count - i) : Floats{}; };
+  const auto with_next = [](Floats v) { return v + Floats(Vector<uint64_t, kLanes / 2>(v) >> 32); };
+  Ints largest{};
+  JPT_UNROLL for (Size i = 0; i < kChunk / 2; i += kLanes) {
+    const Floats a = load(i), b = load(i + kChunk / 2);
+    largest = Max(largest, Ints(Abs(with_next(Abs(a) + Abs(b)) + Abs(with_next(a + b)))));
+  }
+  const int32_t bits = MaxOf(largest);
+  return LoadAs<float>(&bits) / 2;
+}
+
 // Writes one row of a tile of `rows` rows. A tile is [chunks][rows][kChunk], with Groups of [groups][rows].
 template <class Scheme, class T = typename Scheme::Activation>
 void PrepareRow(const float* x, const Weights& w, const Cuts& cuts, Size rows, T* out, Group* groups) {
-  const float top = w.format.int8_activations ? 127 : 32767;
+  const float top = Scheme::kFolds > 1 ? kFoldedTop : w.format.int8_activations ? 127 : 32767;
   const Size inputs = w.inputs, group_size = cuts.chunks_per_group * kChunk;
   for (Size start = 0; start < inputs; start += group_size, groups += rows) {
     const Size end = std::min(inputs, start + group_size);
-    constexpr bool kPairs = std::is_same_v<Scheme, Int8By8> && kQuads == Quads::kNarrow;
-    const float largest = kQuantized<Scheme> ? Magnitude<kPairs>(x + start, end - start) : 0;
+    const float largest = Scheme::kFolds > 1   ? FoldedMagnitude(x + start, end - start)
+                          : kQuantized<Scheme> ? Magnitude(x + start, end - start)
+                                               : 0;
     const float inverse = largest > 1e-30f ? top / largest : 0;
     Words total{};
     for (Size chunk = start; chunk < end; chunk += kChunk, out += rows * kChunk) {
@@ -131,7 +145,8 @@ __attribute__((noinline)) void Tile(const typename Scheme::Activation* x, const 
                                     const Weights& w, Size matrix, Size panel, Size stride, Lookahead ahead,
                                     float* out) {
   using Sum = typename Scheme::Sum;
-  constexpr int V = kPanelVectors, kPerWord = 4 / sizeof(*x), kWords = kChunk / kPerWord / Scheme::kSteps;
+  constexpr int V = kPanelVectors, F = Scheme::kFolds, kPerWord = 4 / sizeof(*x);
+  constexpr int kWords = kChunk / kPerWord / Scheme::kSteps / F;
   constexpr bool kNarrow = std::is_same_v<Scheme, Int4By8> && kQuads == Quads::kNarrow;
   const Size index = matrix * w.panels + panel, values_stride = stride * w.words * kPanel;
   const uint32_t* values = w.values + index * w.words * kPanel;
@@ -150,29 +165,34 @@ __attribute__((noinline)) void Tile(const typename Scheme::Activation* x, const 
     Size chunks = sizeof(*x) == 1 ? 1 : std::min(chunks_left, cuts.chunks_per_group);
     chunks_left -= chunks;
     do {
-      JPT_UNROLL for (int word = 0; word < kWords; ++word, values += kPanel, next += ahead.step) {
+      JPT_UNROLL for (int word = 0; word < kWords; ++word, values += kPanel, next += F * ahead.step) {
         JPT_UNROLL for (int p = 0; p < P; ++p) {
-          JPT_UNROLL for (Size line = 0; line < kPanel * 4; line += 64) {
-            P > 1 ? Prefetch(values + p * values_stride, kPrefetchBytes + line) : Prefetch(first, next + line);
+          JPT_UNROLL for (Size line = 0; line < F * kPanel * 4; line += 64) {
+            P > 1 ? Prefetch(values + p * values_stride, kPrefetchBytes + (F - 1) * word * kPanel * 4 + line)
+                  : Prefetch(first, next + line);
           }
           JPT_UNROLL for (int step = 0; step < Scheme::kSteps; ++step) {
             // Without room to keep the words between steps, have them loaded again.
             if (R * P * V + 2 * V + 2 > kRegisters) asm volatile("" : "+r"(values));
-            Words operands[V];
-            JPT_UNROLL for (int v = 0; v < V; ++v)
-              operands[v] = Scheme::Expand(LoadAs<Words>(values + p * values_stride + v * kLanes), step);
+            Words operands[F][V];
+            JPT_UNROLL for (int i = 0; i < F * V; ++i) {
+              const uint32_t* from = values + p * values_stride + i / V * kWords * kPanel + i % V * kLanes;
+              operands[i / V][i % V] = Scheme::Expand(LoadAs<Words>(from), step);
+            }
             JPT_UNROLL for (int r = 0; r < R; ++r) {
-              const Words inputs =
-                  Words{} + LoadAs<uint32_t>(x + r * kChunk + (word * Scheme::kSteps + step) * kPerWord);
+              const auto* inputs = x + r * kChunk + (word * Scheme::kSteps + step) * kPerWord;
               JPT_UNROLL for (int v = 0; v < V; ++v) {
-                sums[r][p * V + v] = Scheme::Dot(sums[r][p * V + v], operands[v], inputs);
-                Pin(sums[r][p * V + v]);
+                Sum &sum = sums[r][p * V + v], part = F > 1 ? Sum{} : sum;
+                JPT_UNROLL for (int f = 0; f < F; ++f)
+                  part = Scheme::Dot(part, operands[f][v], Words{} + LoadAs<uint32_t>(inputs + f * kChunk / F));
+                sum = F > 1 ? Sum(Widen(Ints(sum), Ints(part))) : part;
+                Pin(sum);
               }
             }
           }
         }
       }
-      x += R * kChunk;
+      x += R * kChunk, values += (F - 1) * kWords * kPanel;
     } while (--chunks);
 
     if (kQuantized<Scheme> && groups_left-- == 0) {
