@@ -1,19 +1,21 @@
 """Tokens per second with speculation off and on, in alternating rounds. Takes the engine's flags."""
 
 import dataclasses
+import operator
 import statistics
 import sys
 import time
-from contextlib import ExitStack
+from collections import defaultdict
 
 from jetstream_pt.cli.flags import parse
 from jetstream_pt.cli.main import run_script
 from jetstream_pt.config import EngineConfig
+from jetstream_pt.engine.speculation import LookupDrafter
 from jetstream_pt.offline.llm import run_jobs
 from jetstream_pt.params import SamplingParams
 from jetstream_pt.service import Service
 
-ROUNDS, NEW_TOKENS = 3, 96
+ROUNDS, NEW_TOKENS = 7, 96
 LETTER = (
     "Dear tenants, the water will be turned off on Tuesday between nine and noon while the plumber replaces the main "
     "valve in the celler. Please fill a few bottles the night before, and do not run the washing machine that morning. "
@@ -58,23 +60,29 @@ def measure(service: Service, prompts: list[str], params: SamplingParams) -> tup
 
 
 def main(argv: list[str]) -> int:
+    """One engine changes its drafter between readings: two engines differ by more than the effects sought."""
     (config,) = parse(argv, EngineConfig)
-    lookup = dataclasses.replace(config, prompt_lookup=True, draft_model_id="")
-    off = dataclasses.replace(lookup, prompt_lookup=False, max_draft_tokens=EngineConfig.max_draft_tokens)
-    configs = {"Off": off, "Prompt lookup": lookup}
-    if config.draft_model_id:
-        configs["Draft model"] = config
-    print(f"| Workload | {' | '.join(configs)} |\n|---|{'---|' * len(configs)}")
-    with ExitStack() as stack:
-        services = [stack.enter_context(Service(each)) for each in configs.values()]
+    with Service(dataclasses.replace(config, prompt_lookup=not config.draft_model_id)) as service:
+        engine = service.replicas[0].engine
+        drafters = {"Off": None, "Prompt lookup": LookupDrafter(engine._runner, config.max_draft_tokens)}
+        if config.draft_model_id:
+            drafters["Draft model"] = engine._drafter
+        print(f"| Workload | {' | '.join(drafters)} |\n|---|{'---|' * len(drafters)}")
         for name, workload in WORKLOADS.items():
-            rounds = [[measure(service, *workload) for service in services] for _ in range(ROUNDS)]
-            if any(answers != rounds[0][0][1] for each in rounds for _, answers in each):
+            rates, answers, guesses = defaultdict(list), [], {}
+            for number in range(ROUNDS):
+                for method in reversed(drafters) if number % 2 else drafters:
+                    engine._drafter, engine.drafted_tokens, engine.accepted_tokens = drafters[method], 0, 0
+                    rate, answer = measure(service, *workload)
+                    rates[method].append(rate)
+                    answers.append(answer)
+                    guesses[method] = f"{engine.accepted_tokens} of {engine.drafted_tokens} right"
+            if answers != answers[:1] * len(answers):
                 sys.exit(f"{name}: speculation changed the output")
-            cells = [f"{statistics.median(each[0][0] for each in rounds):.1f} tokens/s"]
-            for index in range(1, len(services)):
-                ratios = [each[index][0] / each[0][0] for each in rounds]
-                cells.append(f"{statistics.median(ratios):.2f} x ({min(ratios):.2f} to {max(ratios):.2f})")
+            cells = [f"{statistics.median(rates['Off']):.1f} tokens/s"]
+            for method in list(drafters)[1:]:
+                low, median, high = statistics.quantiles(map(operator.truediv, rates[method], rates["Off"]))
+                cells.append(f"{median:.2f} x ({low:.2f}-{high:.2f}); {guesses[method]}")
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
     return 0
 

@@ -171,11 +171,14 @@ class Engine:
 
         Only sampling depends on the earlier tokens reaching the host, through the grammars' masks. So the layers are
         launched first, and the host reads tokens and computes masks while they run. Speculation is the exception:
-        drafts follow from the last tokens, and lengths from the drafts' fate, so it waits for them before planning.
+        drafts follow from the last tokens, and lengths from the drafts' fate, so it waits for them before planning,
+        but only if the tokens already here promise a draft.
         """
-        speculating = self._drafter is not None and self._drafter.has_room(len(self.scheduler.decoding_only()))
-        events = self.settle() if speculating or (self._launched and self._launched.step.drafts) else []
-        drafts = self._propose() if speculating else {}
+        events = self.settle() if self._launched and self._launched.step.drafts else []
+        drafts = {}
+        if self._drafter and self._drafter.wishes(*self._draftable()):
+            events += self.settle()
+            drafts = self._drafter.propose(*self._draftable(), self.scheduler.page_table)
         step = self.scheduler.plan()
         if step is None:
             last = self.settle()
@@ -212,17 +215,15 @@ class Engine:
         rows = self._verify(step, tokens, outcomes.drafts()) if step.drafts else enumerate(step.sampled)
         return [self._accept(sequence, tokens[row], outcomes, row) for row, sequence in rows if not sequence.ended]
 
-    def _propose(self) -> dict[Sequence, int]:
-        """A grammar's masks and a sampler's state follow from the accepted tokens, so their sequences get no drafts."""
+    def _draftable(self) -> tuple[list[Sequence], int]:
+        """Out of how many that decode. A grammar's masks and a sampler's state follow from accepted tokens alone."""
         decoding = self.scheduler.decoding_only()
-        if not self._drafter or not decoding:
-            return {}
         sequences = [
             sequence
             for sequence in decoding
             if sequence.request.id not in self._constraints and sequence.request.params.sampler not in self._stateful
         ]
-        return self._drafter.propose(sequences, len(decoding), self.scheduler.page_table)
+        return sequences, len(decoding)
 
     def _verify(self, step: Step, tokens: list[int], drafts: list[int]) -> Iterator[tuple[int, Sequence]]:
         """The rows that count: each sequence's first, and those that follow only drafts that were right."""

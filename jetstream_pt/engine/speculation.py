@@ -16,6 +16,8 @@ from jetstream_pt.models import Model
 from jetstream_pt.scheduling.lookup import Lookup
 from jetstream_pt.scheduling.sequence import Sequence, Step
 
+_LAUNCH_COST = 0.15
+
 
 class Drafter(ABC):
     """Decides by counts alone, never by a clock, so that every host decides alike."""
@@ -25,17 +27,19 @@ class Drafter(ABC):
         self._most = most
         self._rows = min(runner.sizes.row_buckets[-1], runner.sizes.token_buckets[-1])
 
-    def has_room(self, streams: int) -> bool:
-        """A batch this full has little idle arithmetic to spend on guesses."""
-        return 0 < streams <= min(self._rows // 2, self._runner.sizes.free_tokens)
-
-    def propose(self, sequences: list[Sequence], streams: int, page_table: np.ndarray) -> dict[Sequence, int]:
-        """How many tokens to draft for each of these, among `streams` that are decoding."""
+    def wishes(self, sequences: list[Sequence], streams: int) -> dict[Sequence, int]:
+        """How many tokens are worth drafting for each of these, among `streams` that are decoding."""
+        if not 0 < 2 * streams <= min(self._rows, self._runner.sizes.free_tokens):
+            return {}  # A batch this full has little idle arithmetic to spend on guesses.
         most = min(self._most, self._rows // streams - 1)
         # What one more token in the step costs, in units of what a decoded token costs now.
         cost = streams / (self._runner.sizes.free_tokens + streams - 1)
         counts = {sequence: self._count(sequence, most, cost) for sequence in sequences}
         return {sequence: count for sequence, count in counts.items() if count}
+
+    def propose(self, sequences: list[Sequence], streams: int, page_table: np.ndarray) -> dict[Sequence, int]:
+        """The wishes that `write` can meet. Every token of the sequences must have reached the host."""
+        return self.wishes(sequences, streams)
 
     @abstractmethod
     def _count(self, sequence: Sequence, most: int, cost: float) -> int:
@@ -73,8 +77,8 @@ class LookupDrafter(Drafter):
 
 
 def relative_cost(draft: Model, served: Model) -> float:
-    """A decode step takes about as long as reading the weights."""
-    return bytes_per_device(draft) / bytes_per_device(served)
+    """A decode step takes about as long as reading the weights, and its launches weigh more in a small one."""
+    return _LAUNCH_COST + bytes_per_device(draft) / bytes_per_device(served)
 
 
 @dataclass
@@ -103,7 +107,7 @@ class ModelDrafter(Drafter):
 
     def propose(self, sequences: list[Sequence], streams: int, page_table: np.ndarray) -> dict[Sequence, int]:
         """A sequence gets no drafts until the small model has caught up with it, by at most one budget a step."""
-        counts, budget = super().propose(sequences, streams, page_table), self._runner.sizes.token_buckets[-1]
+        counts, budget = self.wishes(sequences, streams), self._runner.sizes.token_buckets[-1]
         for sequence in list(counts):
             behind = len(sequence.tokens) - sequence.drafted
             if behind > self._TAKEN_ALONG and budget:

@@ -3,6 +3,7 @@ import dataclasses
 import pytest
 
 from jetstream_pt.engine.runner import Runner
+from jetstream_pt.engine.speculation import LookupDrafter
 from jetstream_pt.errors import ConfigError
 from jetstream_pt.params import SamplingParams
 from tests.support import mixed_requests, one_by_one, outputs, start_llm
@@ -48,6 +49,17 @@ def test_a_draft_model_catches_up_within_the_budget_and_is_seldom_run_if_always_
         llm.generate([5] * 100, SamplingParams(temperature=0, max_tokens=300, ignore_eos=True))
         assert 0 < llm.service.stats().drafted_tokens < 60
     assert steps[4:10] == [(True, 32), (False, 1)] * 3
+
+
+def test_with_nothing_to_guess_steps_still_overlap(llm, monkeypatch):
+    engine, drafter_calls = llm.service.replicas[0].engine, []
+    drafter = LookupDrafter(engine._runner, 3)
+    monkeypatch.setattr(drafter, "propose", lambda *arguments: drafter_calls.append(arguments) or {})
+    monkeypatch.setattr(engine, "_drafter", drafter)
+    for bias, waits in (({}, False), ({9: 100}, True)):
+        params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, frequency_penalty=2, logit_bias=bias)
+        llm.generate([5, 6], params)
+        assert bool(drafter_calls) == waits
 
 
 def test_a_draft_model_needs_the_same_vocabulary(folder, tmp_path):
