@@ -68,7 +68,7 @@ class CompareConfig(Settings):
     cells: str = setting(",".join(CELLS), "Prefill and decode cells.")
     formats: str = setting(",".join(LLAMA_FORMATS), "Weight formats for those cells.")
     engines: str = setting(",".join(ENGINES), "Engines.")
-    rounds: int = setting(3, "Readings of each engine in each cell.", low=1, high=100)
+    rounds: int = setting(5, "Readings of each engine in each cell.", low=1, high=100)
     larger_cells: str = setting("decode_1,decode_4,prefill_1", "Cells repeated at 8 bits on a random 1.07B model.")
     serving_requests: int = setting(48, "Requests in a round over HTTP; 0 leaves that cell out.", low=0, high=10_000)
     serving_clients: int = setting(32, "Requests open at once.", low=1, high=256)
