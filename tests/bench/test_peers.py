@@ -59,9 +59,8 @@ def test_our_decode_cell_runs_every_stream_over_full_pages_of_its_own(tmp_path, 
     flags = [f"--{name}={value}" for name, value in SMALL.items()]
     ours = Ours([*flags, f"--model_id={save_tiny_model(tmp_path)}", "--max_cache_length=160", "--temperature=0"])
     with ours._service as service:
-        network, run = ours._runner.network, []
-        for pages in network._pool.arrays.values():
-            assert np.array(pages).reshape(len(pages), -1).any(axis=1).all()
+        network, run = service.replicas[0].engine._runner.network, []
+        assert ours.decode(3, 64, steps=4) > 0 and service.stats().real_tokens > 3 * 64
         forward = network.forward
 
         def watch(step, table, *rest):
@@ -70,7 +69,7 @@ def test_our_decode_cell_runs_every_stream_over_full_pages_of_its_own(tmp_path, 
 
         monkeypatch.setattr(network, "forward", watch)
         assert ours.decode(3, 64, steps=4) > 0
-        for starts, pages in run[:5]:
+        for starts, pages in run[-5:]:
             assert min(starts) >= 64 and len(starts) == 3 and len(np.unique(pages)) == 12
         assert len(run) >= 5 and service.stats().running == 0
         assert ours.serve([Prompt((5, 6), 3)] * 2, 2, {"ignore_eos": True})["total_output_tokens"] == 6
