@@ -118,4 +118,5 @@ def _cpu_backend(config: EngineConfig) -> Backend:
     threads = config.cpu_threads or library.usable_cores()
     native.set_threads(threads)
     logger.info("CPU kernels: %s, %d threads", native.instruction_set, threads)
-    return CpuBackend(native)
+    # Arm has no instruction that makes int16 quicker than float32.
+    return CpuBackend(native, integer_attention=config.quantize_activation and native.instruction_set.startswith("avx"))

@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
@@ -37,6 +37,7 @@ class Case:
     sinks: tuple[float, ...] | None = None
     chunked: bool = False
     latent: bool = False
+    integers: bool = False
 
 
 CASES = {
@@ -50,6 +51,9 @@ CASES = {
         2, 2, 8, 8, window=100, soft_cap=2.0, devices=2, sinks=(3.0, -np.inf, 0.5, -1.0), chunked=True
     ),
     "latent": Case(1, 6, 40, 8, latent=True),
+    "int16": Case(2, 3, 64, 8, BF16, integers=True),
+    "int16-odd-window-cap": Case(2, 7, 21, 6, BF16, window=37, soft_cap=3.0, sinks=(0.5, -1.0) * 7, integers=True),
+    "int16-latent": Case(1, 5, 144, 0, BF16, latent=True, integers=True),
 }
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
@@ -60,13 +64,19 @@ class Run:
     def __init__(self, backend, case):
         rng = np.random.default_rng(0)
         self.case, self.target = case, make_target(backend, case.dtype, case.devices)
+        integers = case.integers and backend != "reference"
+        if integers:
+            self.target = replace(self.target, backend=replace(self.target.backend, integer_attention=True))
         widths = [heads * case.head_dim for heads in (case.kv_heads * case.group, case.kv_heads, case.kv_heads)]
         self.qkv = [[normal(rng, length, width) for width in widths] for length in LENGTHS]
         self.frequencies = np.float32(0.7) ** np.arange(case.rotary // 2, dtype=np.float32)
         self.scoring = kernels.Scoring(case.head_dim**-0.5, case.window, case.soft_cap, case.chunked)
         self.step = jax.jit(self.attend, donate_argnums=0)
-        # With bfloat16 dot products, the queries and the softmax's weights are rounded too.
-        self.halves = case.dtype == BF16 and backend != "reference" and self.target.backend._pair(np.uint16) == 2
+        # With 16-bit dot products, the queries and the softmax's weights are rounded too.
+        native_bf16 = case.dtype == BF16 and backend != "reference" and not integers
+        self.halves = native_bf16 and self.target.backend._pair(np.uint16) == 2
+        self.rounding = 2**-9 if integers else 2**-8 if self.halves else 0
+        self.floor = 2**-12 if integers else 1e-5  # Half a step of an int16 pool, for a vector whose largest is below 8.
 
     def attend(self, pool, spans, *qkv):
         rotation = kernels.rotation(self.target, spans.positions, self.frequencies, 1.1) if self.case.rotary else None
@@ -124,7 +134,7 @@ class Run:
         sunk = np.exp(case.sinks)[:, None, None] if case.sinks else 0
         weights /= weights.sum(-1, keepdims=True) + sunk
         out, size = ((weights @ x.transpose(1, 0, 2)).transpose(1, 0, 2).reshape(length, -1) for x in (v, np.abs(v)))
-        return np.stack([out, 1e-5 + self.halves * size * 2**-8])
+        return np.stack([out, self.floor + self.rounding * size])
 
 
 @every_backend
@@ -209,3 +219,47 @@ def test_pages_move_between_back_ends_exactly(backend, dtype, quantized, devices
         make_pool(ours.target, 2, 2, 22, 32, 5, quantized), pages + 1, plains[1]
     )
     jax.tree.map(np.testing.assert_array_equal, jit(kernels.read_pages, ours.target)(pool, pages + 1), plains[1])
+
+
+@every_native
+@pytest.mark.parametrize("head_dim", [16, 128, 576])
+@pytest.mark.parametrize("size", [2**-60, 1, 2**40])
+def test_int16_sums_do_not_overflow(backend, head_dim, size):
+    """Equal elements just under a power of two, and equal weights, make the largest sums that there can be."""
+    run, length, value = Run(backend, Case(1, 1, head_dim, 0, BF16, integers=True)), 256, np.float32(255 / 128 * size)
+    q, k, v = (np.full((length, head_dim), x, np.float32) for x in (100 / size, value, value))
+    k[0], v[0] = k[0] / 4, -v[0]  # It would take all of the weight if the others' scores wrapped around.
+    spans = make_spans([(0, 0, length)], np.int32([[1]]), length, length)
+    out, _ = run.step(make_pool(run.target, 2, 1, head_dim, length, 2, False), spans, q, k, v)
+    np.testing.assert_allclose(out, v, rtol=2**-9)
+
+
+@every_native
+def test_int16_attention_keeps_small_channels_beside_an_outlier(backend):
+    run = Run(backend, Case(1, 2, 64, 0, BF16, integers=True))
+    for q, k, v in run.qkv:
+        k[:, 3] += 100  # As the biases of Qwen2's keys do.
+        q[:, 3::64] /= 100
+        v[0] /= 1000  # A first token's value is often tiny.
+    expected, allowed = np.concatenate([run.expected(*qkv) for qkv in run.qkv], axis=1)
+    np.testing.assert_array_less(np.abs(run.feed(0) - expected), 4 * allowed)
+
+
+@every_native
+def test_an_int16_pool_gives_its_pages_as_bfloat16_and_takes_them_back_unchanged(backend):
+    run = Run(backend, Case(2, 1, 22, 0, BF16, integers=True))
+    q, k, v = (x[:64] for x in run.qkv[0])
+    k[1], k[2], v[3], v[4, 0], v[5, 0] = 0, k[2] * 1e-35, v[3] * 1e30, 7.999, np.nan
+    spans, pages = make_spans([(0, 0, 64)], np.int32([[3, 1]]), 32, 64), np.int32([3, 1])
+    _, pool = run.step(make_pool(run.target, 2, 2, 22, 32, 4, False), spans, q, k, v)
+    plain = jit(kernels.read_pages, run.target)(pool, pages)
+    for name, x in (("k", k), ("v", v)):
+        assert plain[name].dtype == BF16
+        stored, rounded = np.float32(plain[name][1]).reshape(64, 2, 22), np.float32(x.astype(BF16)).reshape(64, 2, 22)
+        largest = np.abs(rounded).max(-1, keepdims=True)
+        assert np.all((np.abs(stored - rounded) <= largest * 2**-14 + 1e-32) | np.isnan(stored) & np.isnan(largest))
+    moved = jit(kernels.write_pages, run.target)(make_pool(run.target, 2, 2, 22, 32, 4, False), pages, plain)
+    rows = 4 + pages
+    np.testing.assert_array_equal(moved.arrays["scales"][rows], pool.arrays["scales"][rows])
+    again = jit(kernels.read_pages, run.target)(moved, pages)
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(np.float32(a), np.float32(b)), again, plain)

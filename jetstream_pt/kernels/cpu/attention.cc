@@ -2,8 +2,11 @@
 //
 // The pool is [pages][kv heads][tiles][2][kTile * depth], where depth is the head size padded to whole tiles. A
 // tile's keys are [depth][kTile] and its values [kTile][depth], so that neither product sums across lanes. For that
-// reason a latent vector, which is both key and value, is held in both places. Where bfloat16 has a dot product, the
-// rows of both are interleaved in pairs, so that a lane holds two terms of one sum.
+// reason a latent vector, which is both key and value, is held in both places. Where the pool's type has a dot
+// product, the rows of both are interleaved in pairs, so that a lane holds two terms of one sum.
+//
+// An int16 pool holds bfloat16 values as whole multiples of a power of two, one for each vector. Queries and the
+// softmax's weights are then rounded to int16 as well, and both products run at twice the rate of float32.
 //
 // A context is cut into segments at fixed positions. Each gets a softmax of its own, and they are folded together
 // in order. Nothing in that depends on the other queries, on the pages or on which thread took which segment.
@@ -25,6 +28,23 @@ constexpr int kMaxTiles = kLanes == 16 ? 4 : 2;  // Of keys that are scored at o
 constexpr Size kLookahead = 4;                   // Tiles between the one that is prefetched and the one that is read.
 constexpr double kLog2E = 1.4426950408889634;    // Scores are kept in base 2.
 constexpr int kTileVectors = kTile / kLanes;
+// An int16 pool's values are below 2^kPoolBits, and the magnitudes of their factors add up to at most kFactorSum before
+// rounding. So a sum fits an int32, with room for half a step on each of 4,096 factors.
+constexpr int kPoolBits = 14;
+constexpr float kFactorSum = (1 << (31 - kPoolBits)) - 4096;
+
+// How large some factors are, and so the step with which they can be rounded to int16.
+struct Extent {
+  Floats largest{}, total{};
+  JPT_INLINE void Add(Floats magnitudes) { largest = Max(largest, magnitudes), total += magnitudes; }
+  JPT_INLINE float Step() const { return Max(MaxOf(largest) * (1.0f / INT16_MAX), SumOf(total) * (1 / kFactorSum)); }
+};
+
+// Rounds the floats [begin, end) of a row to int16, which it packs at the same indices.
+JPT_INLINE void RoundFactors(float* row, Size begin, Size end, float step) {
+  const float inverse = step > 1e-37f ? 1 / step : 0;
+  for (Size i = begin; i < end; i += kLanes) Store(row + i / 2, ToShorts(Round(Load(row + i) * inverse)));
+}
 
 // Queries of one span that read one KV head. Row i is token i / group, and that head's query i % group.
 struct Bundle {
@@ -79,22 +99,28 @@ class Attention {
   }
 
  private:
-  static constexpr bool kQuantized = std::is_same_v<T, int8_t>;
+  static constexpr bool kQuantized = std::is_integral_v<T>;
   // Whether queries and weights are rounded to bfloat16 too. They are then packed at the start of their float rows.
   static constexpr bool kHalves = std::is_same_v<T, BFloat16> && kDotsHalves;
-  static constexpr int kPair = kHalves ? 2 : 1;
+  static constexpr bool kShorts = std::is_same_v<T, int16_t>;  // Likewise, to int16.
+  static constexpr int kPair = kHalves || kShorts ? 2 : 1;
+  using Sum = std::conditional_t<kShorts, Ints, Floats>;
   static constexpr uint32_t kBoth = 0xFFFFFFFF;
 
   // The tiles [first, first + count) of a segment, and the order in which memory is read for them: their keys, their
   // values, and the first keys of the next segment. Pages lie anywhere, so the processor cannot guess that order.
   struct Route {
-    Size first, count, tiles[kSegment / kTile];
+    Size base, first, count, tiles[kSegment / kTile];
+    // Of a pool of integers. A token that the bundle does not see may be unwritten memory, so its value's scale is
+    // zero.
+    alignas(64) float key_scales[kSegment], value_scales[kSegment];
     const T* reads[2 * kSegment / kTile + kLookahead];
     const T* AfterKeys(Size tile) const { return reads[tile - first + kLookahead]; }
     const T* AfterValues(Size tile) const { return AfterKeys(count + tile); }
   };
 
-  // A softmax over some keys, for one query: `depth` weighted sums, then the top score and the total weight.
+  // A softmax over some keys, for one query: `depth` weighted sums, then the top score, the total weight and
+  // the step of int16 weights.
   Size PartSize() const { return depth_ + kTile; }
   Size Position(const Bundle& b, Size row) const {
     return lengths_[b.span] - starts_[b.span + 1] + (b.first_row + row) / group_;
@@ -152,17 +178,21 @@ class Attention {
   void Put(const float* x, Size tile, int which, Size slot) const {
     T* to = which ? Values(tile) + (slot - slot % kPair) * depth_ + slot % kPair : Keys(tile) + slot * kPair;
     const Size stride = which ? 1 : kTile, count = head_dim_;
-    if constexpr (kQuantized) {
-      const float largest = Magnitude(x, count), inverse = largest > 1e-30f ? 127 / largest : 0;
-      scales_[(2 * tile + which) * kTile + slot] = largest / 127;
-      for (Size i = 0; i < count; i += kLanes) {
-        const Ints steps = Round(Load(x + i, count - i) * inverse);
-        for (Size j = 0; j < std::min<Size>(kLanes, count - i); ++j) to[(i + j) * stride] = int8_t(steps[j]);
+    if constexpr (kPair == 2) {
+      float inverse = 0;
+      if constexpr (kShorts) {
+        // _to_steps in backend.py must choose the same power of two.
+        const uint32_t exponent = std::max(uint32_t(ToBFloat16(Magnitude(x, count))) >> 7, 32u);
+        const uint32_t bits = exponent < 255 ? (exponent + 1 - kPoolBits) << 23 : 0x7FC00000;
+        inverse = 1 / (scales_[(2 * tile + which) * kTile + slot] = LoadAs<float>(&bits));
       }
-    } else if constexpr (kHalves) {
       for (Size i = 0; i < count; i += kLanes) {
         T halves[kLanes];
-        StoreHalves(halves, Load(x + i, count - i));
+        if constexpr (kShorts) {
+          Store(halves, ToShorts(Round(ThroughBFloat16(Load(x + i, count - i)) * inverse)));
+        } else {
+          StoreHalves(halves, Load(x + i, count - i));
+        }
         JPT_UNROLL for (int j = 0; j < kLanes; j += 2) {
           if (which) {
             to[2 * (i + j)] = halves[j], to[2 * (i + j) + 2] = halves[j + 1];
@@ -170,6 +200,13 @@ class Attention {
             std::memcpy(to + (i + j) * kTile, halves + j, 4);
           }
         }
+      }
+    } else if constexpr (kQuantized) {
+      const float largest = Magnitude(x, count), inverse = largest > 1e-30f ? 127 / largest : 0;
+      scales_[(2 * tile + which) * kTile + slot] = largest / 127;
+      for (Size i = 0; i < count; i += kLanes) {
+        const Ints steps = Round(Load(x + i, count - i) * inverse);
+        for (Size j = 0; j < std::min<Size>(kLanes, count - i); ++j) to[(i + j) * stride] = int8_t(steps[j]);
       }
     } else if constexpr (std::is_same_v<T, BFloat16>) {
       for (Size i = 0; i < count; ++i) to[i * stride] = ToBFloat16(x[i]);
@@ -192,17 +229,25 @@ class Attention {
     }
   }
 
+  // A sum whose factors had that step, if they were integers.
+  static JPT_INLINE Floats Real(Ints sum, const float& step) { return ToFloats(sum) * step; }
+  static JPT_INLINE Floats Real(Floats sum, const float&) { return sum; }
+
   // Adds one row, or one pair of rows, of N tiles to sums[r][v]. `a` is its factor for the first query. Of a pair, only
   // the halves that `mask` keeps count.
   template <int R, int V, int N>
-  static JPT_INLINE void Accumulate(Floats (&sums)[R][V], const float* a, Size a_stride, const T* const (&tiles)[N],
+  static JPT_INLINE void Accumulate(Sum (&sums)[R][V], const float* a, Size a_stride, const T* const (&tiles)[N],
                                     Size offset, uint32_t mask) {
     // Whichever side is smaller stays in registers while the other streams past.
     constexpr int kHeld = std::min(R, V), kStreamed = std::max(R, V);
     const auto factor = [&](int r) { return Floats(Words{} + LoadAs<uint32_t>(a + r * a_stride)); };
     const auto row = [&](int v) {
       const T* from = tiles[v / (V / N)] + offset + v % (V / N) * kLanes * kPair;
-      return kHalves ? Floats(LoadAs<Words>(from) & mask) : Load(from);
+      if constexpr (kPair == 2) {
+        return Floats(LoadAs<Words>(from) & mask);
+      } else {
+        return Load(from);
+      }
     };
     Floats held[kHeld];
     JPT_UNROLL for (int j = 0; j < kHeld; ++j)
@@ -210,8 +255,10 @@ class Attention {
     JPT_UNROLL for (int k = 0; k < kStreamed; ++k) {
       const Floats other = R < V ? row(k) : factor(k);
       JPT_UNROLL for (int j = 0; j < kHeld; ++j) {
-        Floats& sum = R < V ? sums[j][k] : sums[k][j];
-        if constexpr (kHalves) {
+        Sum& sum = R < V ? sums[j][k] : sums[k][j];
+        if constexpr (kShorts) {
+          sum = Pinned(DotPairs(sum, Words(held[j]), Words(other)));
+        } else if constexpr (kHalves) {
           sum = Pinned(DotHalves(sum, Words(held[j]), Words(other)));
         } else {
           sum = MulAdd(held[j], other, sum);
@@ -231,9 +278,9 @@ class Attention {
       const T *keys[N], *ahead[N];
       JPT_UNROLL for (int n = 0; n < N; ++n)
         keys[n] = Keys(route.tiles[std::min(tile + n, last)]), ahead[n] = route.AfterKeys(std::min(tile + n, last));
-      Floats sums[R][V];
+      Sum sums[R][V];
       JPT_UNROLL for (int i = 0; i < R * V; ++i)
-        sums[i / V][i % V] = Floats{};
+        sums[i / V][i % V] = Sum{};
       for (Size i = 0; i < rows; ++i) {
         JPT_UNROLL for (int n = 0; n < N; ++n)
           Prefetch(ahead[n] + i * kPair * kTile, 0);
@@ -241,43 +288,64 @@ class Attention {
       }
       JPT_UNROLL for (int v = 0; v < V; ++v) {
         if (tile + v / kTileVectors > last) break;
-        Floats scale = Splat(scale_);
-        if (kQuantized)
-          scale *= Load(scales_ + 2 * route.tiles[tile + v / kTileVectors] * kTile + v % kTileVectors * kLanes);
+        const Floats scale = kQuantized ? Load(route.key_scales + tile * kTile + v * kLanes) : Splat(scale_);
         JPT_UNROLL for (int r = 0; r < R; ++r)
-          Store(scores + r * kSegment + tile * kTile + v * kLanes, sums[r][v] * scale);
+          Store(scores + r * kSegment + tile * kTile + v * kLanes,
+                Real(sums[r][v], queries[(r + 1) * depth - 1]) * scale);
       }
     }
   }
 
-  // Turns one query's scores for [begin, end) into weights: zero outside [first, last], the keys that it may see.
-  void Soften(float* scores, const Size* tiles, Size begin, Size end, Size first, Size last, float* part) const {
-    begin -= begin % kTile, end = RoundUp(end, kTile);
+  // Hides one query's scores in [begin, end) but for [first, last], the keys that it may see. Returns the highest.
+  float Mask(float* scores, Size begin, Size end, Size first, Size last) const {
     for (Size i = begin; cap_ && i < end; i += kLanes) Store(scores + i, SoftCap(Load(scores + i), cap_));
     std::fill(scores + begin, scores + std::clamp(first, begin, end), -kInfinity);
     std::fill(scores + std::clamp(last + 1, begin, end), scores + end, -kInfinity);
-    Floats tops = Splat(std::numeric_limits<float>::lowest()), totals{};
+    Floats tops = Splat(std::numeric_limits<float>::lowest());
     for (Size i = begin; i < end; i += kTile) {
       Floats highest = Load(scores + i);
       JPT_UNROLL for (int j = kLanes; j < kTile; j += kLanes)
         highest = Max(highest, Load(scores + i + j));
       tops = Max(tops, highest);
     }
-    const float top = MaxOf(tops);
-    for (Size i = begin; i < end; i += kTile) {
-      JPT_UNROLL for (int j = 0; j < kTile; j += kLanes) {
-        if constexpr (kHalves) {
-          const Floats weight = RoughExp2(Load(scores + i + j) - top);
+    return MaxOf(tops);
+  }
+
+  // Turns the scores for [begin, end) of `rows` queries, from that row of the bundle, into weights. Each stage takes
+  // all of the queries, so that the processor need not wait for the end of one query's reduction.
+  __attribute__((noinline)) void Soften(float* scores, const Route& route, Size begin, Size end, const Bundle& b,
+                                        Size row, Size rows, float* parts) const {
+    begin -= begin % kTile, end = RoundUp(end, kTile);
+    const Size size = PartSize();
+    float* const tops = parts + depth_;
+    for (Size r = 0; r < rows; ++r) {
+      const Size position = Position(b, row + r);
+      tops[r * size] = Mask(scores + r * kSegment, begin, end, Oldest(position) - route.base, position - route.base);
+    }
+    Extent extents[kMaxRows];
+    for (Size r = 0; r < rows; ++r) {
+      float* const weights = scores + r * kSegment;
+      const float top = tops[r * size];
+      Floats totals{};
+      Extent extent;
+      for (Size i = begin; i < end; i += kTile) {
+        JPT_UNROLL for (int j = 0; j < kTile; j += kLanes) {
+          const Floats score = Load(weights + i + j) - top;
+          Floats weight = kPair == 2 ? RoughExp2(score) : Exp2(score);
           totals += weight;
-          StoreHalves(scores + (i + j) / 2, weight);
-        } else {
-          const Floats weight = Exp2(Load(scores + i + j) - top);
-          totals += weight;
-          Store(scores + i + j, kQuantized ? weight * Load(scales_ + (2 * tiles[i / kTile] + 1) * kTile + j) : weight);
+          if constexpr (kQuantized) weight *= Load(route.value_scales + i + j);
+          if constexpr (kShorts) extent.Add(weight);
+          if constexpr (kHalves) {
+            StoreHalves(weights + (i + j) / 2, weight);
+          } else {
+            Store(weights + i + j, weight);
+          }
         }
       }
+      tops[r * size + 1] = SumOf(totals), extents[r] = extent;
     }
-    part[depth_] = top, part[depth_ + 1] = SumOf(totals);
+    for (Size r = 0; kShorts && r < rows; ++r) tops[r * size + 2] = extents[r].Step();
+    for (Size r = 0; kShorts && r < rows; ++r) RoundFactors(scores + r * kSegment, begin, end, tops[r * size + 2]);
   }
 
   // Weighted sums of the values [begin, end) for R queries, V vectors at a time from feature `from`.
@@ -286,9 +354,9 @@ class Attention {
                                      float* parts) const {
     const Size depth = depth_;
     for (; from + V * kLanes <= depth; from += V * kLanes) {
-      Floats sums[R][V];
+      Sum sums[R][V];
       JPT_UNROLL for (int i = 0; i < R * V; ++i)
-        sums[i / V][i % V] = Floats{};
+        sums[i / V][i % V] = Sum{};
       for (Size tile = begin / kTile, at = tile * kTile; at < end; ++tile, at += kTile) {
         const T *values[] = {Values(route.tiles[tile]) + from * kPair}, *ahead = route.AfterValues(tile) + from * kTile;
         const float* factors = weights + at / kPair;
@@ -308,7 +376,7 @@ class Attention {
       }
       JPT_UNROLL for (int r = 0; r < R; ++r) {
         JPT_UNROLL for (int v = 0; v < V; ++v)
-          Store(parts + r * PartSize() + from + v * kLanes, sums[r][v]);
+          Store(parts + r * PartSize() + from + v * kLanes, Real(sums[r][v], parts[r * PartSize() + depth + 2]));
       }
     }
     if constexpr (V > 1) {
@@ -326,11 +394,19 @@ class Attention {
   Route RouteOf(const Bundle& b, Size segment, const Bundle& next) const {
     const Size base = segment * kSegment;
     Route route;
+    route.base = base;
     route.first = (std::max(base, b.oldest) - base) / kTile;
     route.count = (std::min(base + kSegment - 1, b.newest) - base) / kTile + 1 - route.first;
     for (Size i = 0; i < route.count; ++i) {
       const Size tile = route.tiles[route.first + i] = TileAt(b, base + (route.first + i) * kTile);
       route.reads[i] = Keys(tile), route.reads[route.count + i] = Values(tile);
+      for (Size j = 0, at = (route.first + i) * kTile; kQuantized && j < kTile; j += kLanes) {
+        const float* scales = scales_ + 2 * tile * kTile + j;
+        const Ints positions = Iota() + int32_t(base + at + j);
+        const Ints seen = positions >= int32_t(b.oldest) && positions <= int32_t(b.newest);
+        Store(route.key_scales + at + j, Load(scales) * scale_);
+        Store(route.value_scales + at + j, seen ? Load(scales + kTile) : Floats{});
+      }
     }
     const bool goes_on = base + kSegment <= b.newest;
     const Bundle& then = goes_on ? b : next;
@@ -357,11 +433,7 @@ class Attention {
       WithConstant<kMaxRows>(rows, [&](auto constant) {
         constexpr int R = decltype(constant)::value, V = kSums / R >= 8 ? 8 : kSums / R >= 4 ? 4 : 2;
         Score<R>(queries + row * depth_, route, begin, end, scores);
-        for (Size r = 0; r < R; ++r) {
-          const Size position = Position(b, row + r);
-          Soften(scores + r * kSegment, route.tiles, begin, end, Oldest(position) - base, position - base,
-                 part + r * PartSize());
-        }
+        Soften(scores, route, begin, end, b, row, R, part);
         Mix<R, V>(scores, route, begin, end, 0, part);
       });
     }
@@ -389,6 +461,12 @@ class Attention {
       std::fill(queries + head_dim_, queries + depth_, 0.0f);
       if constexpr (kHalves) {
         for (Size i = 0; i < depth_; i += kLanes) StoreHalves(queries + i / 2, Load(queries + i));
+      } else if constexpr (kShorts) {
+        Extent extent;
+        for (Size i = 0; i < depth_; i += kLanes) extent.Add(Abs(Load(queries + i)));
+        const float step = extent.Step();
+        RoundFactors(queries, 0, depth_, step);
+        queries[depth_ - 1] = step;  // In the half of the row that is now free.
       }
     }
   }
@@ -454,18 +532,19 @@ class Attention {
   const Size spans_, first_page_, group_;
   const Array<float> out_;
   const float* sinks_ = nullptr;
-  float* scales_ = nullptr;  // [pages][kv heads][tiles][2][kTile], for an int8 pool.
+  float* scales_ = nullptr;  // [pages][kv heads][tiles][2][kTile], for a pool of integers.
 };
 
 // Nothing -> the rows of a bfloat16 tile that are interleaved, which whoever copies pages must know.
 JPT_KERNEL(interleaved_rows) { call.Output<int32_t>(0, {})[0] = kDotsHalves ? 2 : 1; }
 
 // q, k, v, rotation, destinations, starts, lengths, page table, spans, first page, sinks or nothing, pool, its
-// scales if int8 -> the result, then the pool and its scales in place.
+// scales if it has integers -> the result, then the pool and its scales in place.
 // Numbers: head size, pages, window, scale, soft cap or 0, whether the window is chunked, whether keys are the values.
 JPT_KERNEL(attention) {
   switch (call.InputType(11)) {
     case Type::kInt8: return Attention<int8_t>(call).Run();
+    case Type::kInt16: return Attention<int16_t>(call).Run();
     case Type::kBFloat16: return Attention<BFloat16>(call).Run();
     default: return Attention<float>(call).Run();
   }

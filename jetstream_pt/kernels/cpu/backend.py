@@ -34,6 +34,7 @@ from jetstream_pt.kernels.quantization import exponents
 
 _CHUNK = 32  # kChunk in matmul.h
 _TILE = 16  # kTile in attention.cc
+_POOL_BITS = 14  # kPoolBits in attention.cc
 _NO_WINDOW = 2**31 - 1
 _NO_VECTOR = np.zeros(0, np.float32)
 
@@ -44,6 +45,7 @@ class CpuBackend:
 
     library: Library
     name: str = "cpu"
+    integer_attention: bool = False  # Holds a bfloat16 pool as int16, and rounds what multiplies it likewise.
     tile_width: ClassVar[int] = 1
 
     @functools.cached_property
@@ -51,7 +53,7 @@ class CpuBackend:
         return self._constant("panel_width")
 
     def _pair(self, dtype: DTypeLike) -> int:
-        return self._constant("interleaved_rows") if dtype == np.uint16 else 1
+        return self._constant("interleaved_rows") if dtype == np.uint16 else 2 if dtype == np.int16 else 1
 
     def _constant(self, kernel: str) -> int:
         value = np.zeros((), np.int32)
@@ -73,8 +75,11 @@ class CpuBackend:
             )
         tiles = (shard.layers * shard.pages, shard.kv_heads, shard.page_size // _TILE, 2)
         dtype = np.int8 if shard.quantized else _carrier(shard.dtype)
+        dtype = np.int16 if self.integer_attention and dtype == np.uint16 else dtype
         buffers = {"kv": Buffer((*tiles, _TILE * (shard.head_dim + -shard.head_dim % _TILE)), dtype, head_axis=1)}
-        return buffers | ({"scales": Buffer((*tiles, _TILE), np.float32, head_axis=1)} if shard.quantized else {})
+        if dtype in (np.int8, np.int16):
+            buffers["scales"] = Buffer((*tiles, _TILE), np.float32, head_axis=1)
+        return buffers
 
     def to_plain(self, shard: PoolShard, pages: dict[str, jax.Array]) -> dict[str, jax.Array]:
         kv = pages["kv"]
@@ -84,22 +89,28 @@ class CpuBackend:
         v = kv[..., 1, :].reshape(*tiles, _TILE // pair, -1, pair).swapaxes(-1, -2)
         plain = {name: x.reshape(*tokens, -1)[..., : shard.head_dim].swapaxes(1, 2) for name, x in (("k", k), ("v", v))}
         names = "k" if shard.latent else "kv"
-        if not shard.quantized:
+        if "scales" not in pages:
             return {name: plain[name].view(shard.dtype) for name in names}
         scales = {
             f"{name}_scales": pages["scales"][..., i, :].reshape(tokens).swapaxes(1, 2) for i, name in enumerate(names)
         }
-        return {name: plain[name] for name in names} | scales
+        if shard.quantized:
+            return {name: plain[name] for name in names} | scales
+        return {name: (plain[name] * scales[f"{name}_scales"][..., None]).astype(shard.dtype) for name in names}
 
     def from_plain(self, shard: PoolShard, plain: dict[str, jax.Array]) -> dict[str, jax.Array]:
         tiles, names = (len(plain["k"]), shard.kv_heads, shard.page_size // _TILE), "kk" if shard.latent else "kv"
         dtype, padding = self.pool_buffers(shard)["kv"].dtype, [(0, 0)] * 3 + [(0, -shard.head_dim % _TILE)]
+        if dtype == np.int16:
+            plain = {
+                name + end: y for name, x in plain.items() for end, y in zip(("", "_scales"), _to_steps(x), strict=True)
+            }
         k, v = (jnp.pad(plain[name].view(dtype).swapaxes(1, 2), padding) for name in names)
         pair = self._pair(dtype)
         k = k.reshape(*tiles, _TILE, -1, pair).swapaxes(-2, -3)
         v = v.reshape(*tiles, _TILE // pair, pair, -1).swapaxes(-1, -2)
         pages = {"kv": jnp.stack([x.reshape(*tiles, -1) for x in (k, v)], axis=3)}
-        if shard.quantized:
+        if "k_scales" in plain:
             scales = [plain[f"{name}_scales"].swapaxes(1, 2).reshape(*tiles, _TILE) for name in names]
             pages["scales"] = jnp.stack(scales, axis=3)
         return pages
@@ -298,6 +309,13 @@ def _arguments(matrices: Sequence[Matrix]) -> tuple[list[Any], list[float]]:
         numbers += [quantization.block or 0, quantization.activations] if quantization else [0, 0]
         numbers.append(bool(quantization and quantization.encoding != "int"))
     return arrays, numbers
+
+
+def _to_steps(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """bfloat16 vectors as int16 and a power of two each, as Put in attention.cc holds them."""
+    exponent = jnp.maximum((x.view(np.uint16) & 0x7FFF).max(-1) >> 7, 32).astype(np.int32)
+    step = jnp.where(exponent < 255, ((exponent + 1 - _POOL_BITS) << 23).view(np.float32), np.nan)
+    return jnp.rint(x.astype(np.float32) / step[..., None]).astype(np.int16), step
 
 
 def _bits(shard: Shard) -> int:

@@ -18,7 +18,7 @@ namespace {
 const Kernel* last_kernel = nullptr;
 
 std::string Describe(Type type, const Size* shape, Size rank) {
-  static const char* const kNames[] = {"float32", "bfloat16", "int8", "int32", "uint32", "another type"};
+  static const char* const kNames[] = {"float32", "bfloat16", "int8", "int32", "uint32", "int16", "another type"};
   std::string text = std::string(kNames[static_cast<int>(type)]) + "[";
   for (Size i = 0; i < rank; ++i) text += (i ? ", " : "") + (shape[i] == kAny ? "any" : std::to_string(shape[i]));
   return text + "]";

@@ -20,12 +20,13 @@ constexpr Size RoundUp(Size a, Size b) { return CeilDiv(a, b) * b; }
 enum class BFloat16 : uint16_t {};
 
 // In the order of TYPES in library.py.
-enum class Type : int32_t { kFloat32, kBFloat16, kInt8, kInt32, kUint32, kOther };
+enum class Type : int32_t { kFloat32, kBFloat16, kInt8, kInt32, kUint32, kInt16, kOther };
 
 template <class T>
 constexpr Type kTypeOf = std::is_same_v<T, float>      ? Type::kFloat32
                          : std::is_same_v<T, BFloat16> ? Type::kBFloat16
                          : std::is_same_v<T, int8_t>   ? Type::kInt8
+                         : std::is_same_v<T, int16_t>  ? Type::kInt16
                          : std::is_same_v<T, int32_t>  ? Type::kInt32
                          : std::is_same_v<T, uint32_t> ? Type::kUint32
                                                        : Type::kOther;

@@ -16,7 +16,7 @@ import numpy as np
 INSTRUCTION_SETS = ("avx512bf16", "avx512vnni", "avx512", "avx2", "dotprod", "portable")
 
 # In the order of Type in call.h. bfloat16 is carried as uint16.
-TYPES = tuple(map(np.dtype, (np.float32, np.uint16, np.int8, np.int32, np.uint32)))
+TYPES = tuple(map(np.dtype, (np.float32, np.uint16, np.int8, np.int32, np.uint32, np.int16)))
 
 
 class _Tensor(ctypes.Structure):

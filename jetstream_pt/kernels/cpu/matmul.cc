@@ -11,8 +11,6 @@ namespace {
 constexpr Size kBlockBytes = 192 << 10;
 // Fewer weights than this are not worth handing to another thread.
 constexpr Size kMinTaskWeights = 16 << 10;
-// With few rows the weights' arrival sets the pace, and a core reads four streams a quarter faster than one.
-constexpr int kMaxStreams = 4;
 
 // Cuts `rows` into as few parts of at most `most` as possible, all nearly equal.
 void CutEvenly(Rows rows, Size most, std::vector<Rows>& parts) {
@@ -75,11 +73,7 @@ class Multiplier {
   void Run(const Product* products, Size num_products) const {
     Size panels = 0;
     for (Size i = 0; i < num_products; ++i) panels += products[i].weights->panels;
-    const Size tasks = blocks_.size() * panels;
-    // Claims should fill a lone tile's streams, as long as every thread gets some.
-    const Size streams = std::min<Size>(
-        {kMaxStreams, kTileRows * Size(blocks_.size()) / std::max<Size>(rows_, 1), tasks / ThreadCount()});
-    ParallelFor(tasks, std::max(streams, kMinTaskWeights / (width_ * kPanel)), [&](Size begin, Size end) {
+    ParallelFor(blocks_.size() * panels, kMinTaskWeights / (width_ * kPanel), [&](Size begin, Size end) {
       while (begin < end) {
         const Product* product = products;
         Size panel = begin % panels;
@@ -97,26 +91,15 @@ class Multiplier {
   void RunPanels(const Rows& block, const Product& product, Size panel, Size count) const {
     const Weights& w = *product.weights;
     const Rows* tiles = &tiles_[block.first];
-    const Size end = panel + count;
-    const auto run = [&](auto r, auto p, Size row, Size stride, Lookahead ahead) {
-      Tile<Scheme, r, p>(prepared_ + row * width_, groups_ + row * cuts_.groups, cuts_, w, block.matrix, panel, stride,
-                         ahead, product.out + row * w.outputs);
-    };
-    if (block.count == 1) {
-      // A lone tile with registers to spare takes several panels at once.
-      WithConstant<kTileRows>(tiles->count, [&](auto r) {
-        constexpr std::integral_constant<int, std::min(kMaxStreams, kTileRows / r)> p;
-        const Size stride = count / p;
-        for (Size i = 0; i < stride; ++i, ++panel) run(r, p, tiles->first, stride, {kPrefetchBytes, 4 * kPanel});
-        panel += stride * (p - 1);
-      });
-    }
     // Several tiles each fetch their share of the next panel, so that memory never stands idle.
-    const Size step = CeilDiv(4 * kPanel, block.count), start = block.count > 1 ? 4 * kPanel * w.words : kPrefetchBytes;
-    for (; panel < end; ++panel) {
+    const Size step = CeilDiv(4 * kPanel, block.count);
+    const Size start = block.count > 1 ? 4 * kPanel * w.words : kStreams * kPageBytes;
+    for (const Size end = panel + count; panel < end; ++panel) {
       for (Size i = 0; i < block.count; ++i) {
+        const Size row = tiles[i].first;
         WithConstant<kTileRows>(tiles[i].count, [&](auto r) {
-          run(r, std::integral_constant<int, 1>{}, tiles[i].first, 0, {start + i * step * w.words, step});
+          Tile<Scheme, r>(prepared_ + row * width_, groups_ + row * cuts_.groups, cuts_, w, block.matrix, panel,
+                          {start + i * step * w.words, step}, product.out + row * w.outputs);
         });
       }
     }

@@ -89,6 +89,9 @@ JPT_INLINE BFloat16 ToBFloat16(float x) {
   return BFloat16(x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
 }
 
+// The nearest bfloat16 to each finite lane.
+JPT_INLINE Floats ThroughBFloat16(Floats x) { return Floats((Words(x) + 0x7FFF + (Words(x) >> 16 & 1)) & 0xFFFF0000); }
+
 // kLanes elements, widened to float.
 JPT_INLINE Floats Load(const float* from) { return LoadAs<Floats>(from); }
 JPT_INLINE Floats Load(const BFloat16* from) {
@@ -198,13 +201,16 @@ JPT_INLINE Ints ReduceEach(const Ints* vectors, const Op& op) {
 // To nearest, ties to even, for |x| < 2^22: adding 1.5 * 2^23 leaves the integer in the low bits.
 JPT_INLINE Ints Round(Floats x) { return Ints(Words(x + 12582912.0f) - 0x4B400000u); }
 
+// The low half of each lane.
+JPT_INLINE Vector<int16_t> ToShorts(Ints x) { return __builtin_convertvector(x, Vector<int16_t>); }
+
 // The low byte of each lane.
 JPT_INLINE Vector<int8_t> ToBytes(Ints x) {
 #if defined(__AVX512BW__)
   return Vector<int8_t>(_mm512_cvtepi32_epi8(__m512i(x)));
 #else
   // In one step, the compiler would take the lanes one by one.
-  return __builtin_convertvector(__builtin_convertvector(x, Vector<int16_t>), Vector<int8_t>);
+  return __builtin_convertvector(ToShorts(x), Vector<int8_t>);
 #endif
 }
 
@@ -230,6 +236,19 @@ JPT_INLINE Floats Exp2(Floats x) {
   JPT_UNROLL for (float term : {0.0096715204f, 0.0555073377f, 0.24022242f, 0.693146978f, 1.0f})
     series = MulAdd(series, r, Splat(term));
   return series * Floats(Words(shifted) << 23);
+}
+
+// Exp2 within 1e-4, which is finer than bfloat16, where that is quicker. It is 0 at minus infinity.
+JPT_INLINE Floats RoughExp2(Floats x) {
+#if defined(__AVX512DQ__)
+  const Floats fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  Floats series = Splat(0.0770670420f);  // A minimax fit on [0, 1].
+  JPT_UNROLL for (float term : {0.227644991f, 0.695116786f, 1.0f})
+    series = MulAdd(series, fraction, Splat(term));
+  return _mm512_scalef_ps(series, x);
+#else
+  return Exp2(x);
+#endif
 }
 
 // cap * tanh(x / cap)
@@ -288,19 +307,10 @@ Ints DotQuads(Ints sum, Words a, Words b);
 constexpr bool kDotsHalves = true;
 JPT_INLINE Floats DotHalves(Floats sum, Words a, Words b) { return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b)); }
 JPT_INLINE void StoreHalves(void* to, Floats x) { Store(to, _mm512_cvtneps_pbh(x)); }
-// 2^x within 1e-4, which is finer than bfloat16. Exactly 1 at 0, and 0 at minus infinity; keeps NaN.
-JPT_INLINE Floats RoughExp2(Floats x) {
-  const Floats fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-  Floats series = Splat(0.0770670420f);  // A minimax fit on [0, 1].
-  JPT_UNROLL for (float term : {0.227644991f, 0.695116786f, 1.0f})
-    series = MulAdd(series, fraction, Splat(term));
-  return _mm512_scalef_ps(series, x);
-}
 #else
 constexpr bool kDotsHalves = false;
 Floats DotHalves(Floats sum, Words a, Words b);
 void StoreHalves(void* to, Floats x);
-Floats RoughExp2(Floats x);
 #endif
 
 // The lower or upper half of a vector of finite float16, widened. Subnormals survive, though XLA flushes float32's.

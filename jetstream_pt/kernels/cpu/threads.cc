@@ -22,6 +22,8 @@ using Clock = std::chrono::steady_clock;
 constexpr auto kSpin = std::chrono::microseconds(300);
 // Loops that can be shared at once. A caller that finds no room runs its loop alone.
 constexpr int kMaxJobs = 8;
+// A loop starts as one run of tasks for each thread. Past this many, threads start on the same runs.
+constexpr int kMaxShares = 32;
 
 void Pause() {
   for (int i = 0; i < 2; ++i) {
@@ -33,6 +35,26 @@ void Pause() {
   }
 }
 
+struct Tasks {
+  uint32_t begin, end;
+};
+
+// Its owner works from the front, where what it has prefetched lies. Threads that have run out take from the back.
+struct alignas(64) Share {
+  alignas(8) std::atomic<Tasks> left{Tasks{}};
+
+  // Takes half of what is left: long claims cost less, and short ones even out the finish.
+  Tasks Claim(bool own) {
+    Tasks all = left.load(std::memory_order_relaxed);
+    while (all.begin < all.end) {
+      const uint32_t count = CeilDiv(all.end - all.begin, 2), cut = own ? all.begin + count : all.end - count;
+      const Tasks front{all.begin, cut}, back{cut, all.end};
+      if (left.compare_exchange_weak(all, own ? back : front, std::memory_order_acquire)) return own ? front : back;
+    }
+    return all;
+  }
+};
+
 // A loop is finished when its tasks are, whoever ran them: a worker that the system has set aside delays nobody
 // unless it holds a task. The plain fields may be read only while holding one.
 struct alignas(64) Job {
@@ -42,6 +64,7 @@ struct alignas(64) Job {
   Size count = 0, grain = 0;
   std::exception_ptr error;
   std::atomic<bool> taken{false}, failed{false};
+  Share shares[kMaxShares];
 };
 
 class Pool {
@@ -67,14 +90,19 @@ class Pool {
 
   void Run(Job& job, Size tasks) {
     job.unfinished.store(tasks, std::memory_order_relaxed);
-    job.unclaimed.store(tasks);
+    const int shares = Shares();
+    for (int i = 0; i < shares; ++i) {
+      const Tasks share{uint32_t(CeilDiv(tasks * i, shares)), uint32_t(CeilDiv(tasks * (i + 1), shares))};
+      job.shares[i].left.store(share, std::memory_order_release);
+    }
+    job.unclaimed += tasks;  // A worker that is late from the last loop may have claimed some already.
     if (sleepers_.load()) {
       {
         const std::lock_guard lock(mutex_);
       }
       posted_.notify_all();
     }
-    Help(job);
+    Help(job, 0, shares);
     for (const auto start = Clock::now(); job.unfinished.load(std::memory_order_acquire);) {
       // A long wait suggests that the worker has lost its core, so offer this one.
       Clock::now() - start < kSpin ? Pause() : std::this_thread::sleep_for(std::chrono::microseconds(20));
@@ -89,19 +117,22 @@ class Pool {
   }
 
  private:
-  // Claims shrink as the loop nears its end: long runs suit the prefetcher, and short ones even out the finish.
-  void Help(Job& job) {
-    for (Size left = job.unclaimed.load(std::memory_order_relaxed); left > 0;) {
-      const Size tasks = CeilDiv(left, 2 * threads());
-      if (!job.unclaimed.compare_exchange_weak(left, left - tasks, std::memory_order_acquire)) continue;
-      const Size begin = RoundUp(job.count, job.grain) - left * job.grain;
+  int Shares() const { return std::min(threads(), kMaxShares); }
+
+  static void Help(Job& job, int index, int shares) {
+    for (int i = 0; i < shares && job.unclaimed.load(std::memory_order_relaxed) > 0;) {
+      const auto [begin, end] = job.shares[(index + i) % shares].Claim(i == 0);
+      if (begin == end) {
+        ++i;
+        continue;
+      }
+      job.unclaimed.fetch_sub(end - begin, std::memory_order_relaxed);
       try {
-        job.run(job.body, begin, std::min(job.count, begin + tasks * job.grain));
+        job.run(job.body, begin * job.grain, std::min(job.count, end * job.grain));
       } catch (...) {
         if (!job.failed.exchange(true)) job.error = std::current_exception();
       }
-      job.unfinished.fetch_sub(tasks, std::memory_order_release);
-      left = job.unclaimed.load(std::memory_order_relaxed);
+      job.unfinished.fetch_sub(end - begin, std::memory_order_release);
     }
   }
 
@@ -127,7 +158,7 @@ class Pool {
     const FlushDenormals flush;
     for (;;) {
       if (Job* job = index < threads() ? Spin() : nullptr) {
-        Help(*job);
+        Help(*job, index, Shares());
         continue;
       }
       std::unique_lock lock(mutex_);
@@ -158,10 +189,11 @@ int ThreadCount() { return ThePool().threads(); }
 void RunRanges(Size count, Size grain, void (*run)(const void*, Size, Size), const void* body) {
   if (count <= 0) return;
   grain = std::max<Size>(grain, 1);
-  Job* job = count > grain && ThreadCount() > 1 ? ThePool().Take() : nullptr;
+  const Size tasks = InRange("the number of a loop's tasks", CeilDiv(count, grain), 1, UINT32_MAX);
+  Job* job = tasks > 1 && ThreadCount() > 1 ? ThePool().Take() : nullptr;
   if (!job) return run(body, 0, count);
   job->run = run, job->body = body, job->count = count, job->grain = grain;
-  ThePool().Run(*job, CeilDiv(count, grain));
+  ThePool().Run(*job, tasks);
 }
 
 #if defined(__x86_64__)

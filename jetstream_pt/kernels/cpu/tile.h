@@ -13,7 +13,9 @@ namespace jpt {
 constexpr int kTileRows = kPanelVectors == 2 ? 6 : 5;
 // The longest run of inputs with one activation scale. 256 would still fit int32; this keeps outliers local.
 constexpr Size kMaxGroup = 128;
-constexpr Size kPrefetchBytes = 1024;
+// With few rows the weights' arrival sets the pace. A processor's own prefetcher follows each page of memory apart, so
+// it keeps more lines in flight when they are asked of several pages in turn.
+constexpr Size kStreams = 8, kPageBytes = 4096;
 
 using Shorts = Vector<uint16_t, 2 * kLanes>;
 
@@ -147,7 +149,7 @@ JPT_INLINE Ints RoundChunk(const float* chunk, float inverse, T* out) {
     total += Words(steps);
     if constexpr (sizeof(T) == 2) {
       // Expand yields a word's inputs 0 and 2, then 1 and 3, so swap the middle two of every four.
-      const auto fours = Vector<uint64_t, kLanes / 4>(__builtin_convertvector(steps, Vector<int16_t>));
+      const auto fours = Vector<uint64_t, kLanes / 4>(ToShorts(steps));
       const auto difference = (fours ^ fours >> 16) & 0xFFFF0000;
       Store(out + i, fours ^ difference ^ difference << 16);
     } else {
@@ -201,22 +203,27 @@ struct Lookahead {
   Size start, step;
 };
 
-// R rows times P panels, `stride` panels apart.
-template <class Scheme, int R, int P>
+// Prefetches line `i` of `Lines` in place of those from `address`, but from several neighbouring pages. An address that
+// passes over those pages still fetches all of them.
+template <Size Lines>
+JPT_INLINE void PrefetchAcrossPages(uintptr_t address, Size i) {
+  constexpr Size kPages = std::min(Lines, kStreams);
+  const uintptr_t along = address % (kPages * kPageBytes);
+  Prefetch(reinterpret_cast<const void*>(address - along + along / kPages), i % kPages * kPageBytes + i / kPages * 64);
+}
+
+// R rows times one panel.
+template <class Scheme, int R>
 __attribute__((noinline)) void Tile(const typename Scheme::Activation* x, const Group* groups, const Cuts& cuts,
-                                    const Weights& w, Size matrix, Size panel, Size stride, Lookahead ahead,
-                                    float* out) {
+                                    const Weights& w, Size matrix, Size panel, Lookahead ahead, float* out) {
   using Sum = typename Scheme::Sum;
   constexpr int V = kPanelVectors, F = Scheme::kFolds, kPerWord = 4 / sizeof(*x);
-  constexpr int kWords = kChunk / kPerWord / Scheme::kSteps / F;
+  constexpr int kWords = kChunk / kPerWord / Scheme::kSteps / F, kLines = kWords * F * kPanel * 4 / 64;
   constexpr bool kNarrow = std::is_same_v<Scheme, Int4By8> && kQuads == Quads::kNarrow;
-  const Size index = matrix * w.panels + panel, values_stride = stride * w.words * kPanel;
+  const Size index = matrix * w.panels + panel;
   const uint32_t* values = w.values + index * w.words * kPanel;
-  const uint32_t* const first = values;
   const Group* const first_groups = groups;
-  const auto place = [&](Size block, int v) {
-    return ((index + v / V * stride) * w.blocks + block) * kPanel + v % V * kLanes;
-  };
+  const auto place = [&](Size block, int v) { return (index * w.blocks + block) * kPanel + v * kLanes; };
   const auto scales = [&](Size block, int v) {
     const Size at = place(block, v);
     if (std::is_same_v<Scheme, Float4By16>) return Floats(Words(LoadInts(w.exponents + at)) << 23 & 0x7F800000);
@@ -225,56 +232,49 @@ __attribute__((noinline)) void Tile(const typename Scheme::Activation* x, const 
   // One scale for a whole output is applied once, at the end.
   const bool blockwise = kScaled<Scheme> && w.blocks > 1;
   const bool has_zeros = kQuantized<Scheme> && Scheme::kUnit == 1 && w.zeros;
-  for (Size line = 0; has_zeros && line < w.blocks * kPanel; line += 64) {
-    JPT_UNROLL for (int p = 0; p < P; ++p)
-      Prefetch(w.zeros + place(0, p * V), line);
-  }
-  Size next = ahead.start, block = 0, groups_left = cuts.groups_per_block;
-  Floats totals[R][P * V];
-  JPT_UNROLL for (int i = 0; i < R * P * V; ++i)
+  for (Size line = 0; has_zeros && line < w.blocks * kPanel; line += 64) Prefetch(w.zeros + place(0, 0), line);
+  uintptr_t next = reinterpret_cast<uintptr_t>(values) + ahead.start;
+  Size block = 0, groups_left = cuts.groups_per_block;
+  Floats totals[R][V];
+  JPT_UNROLL for (int i = 0; i < R * V; ++i)
     totals[i % R][i / R] = Floats{};
   // Where both do not fit, the totals must give way to the sums. Letting their address escape keeps them in memory.
-  constexpr bool kRoomy = R * P * V * 2 + 4 <= kRegisters;
+  constexpr bool kRoomy = R * V * 2 + 4 <= kRegisters;
   if (!kRoomy) asm volatile("" : : "r"(totals) : "memory");
 
   for (Size chunks_left = cuts.chunks; chunks_left > 0; groups += R) {
-    Sum sums[R][P * V];
-    JPT_UNROLL for (int i = 0; i < R * P * V; ++i)
+    Sum sums[R][V];
+    JPT_UNROLL for (int i = 0; i < R * V; ++i)
       sums[i % R][i / R] = Scheme::kOffset && !kNarrow ? Sum(Ints{} + groups[i % R].correction) : Sum{};
     Size chunks = sizeof(*x) == 1 ? 1 : std::min(chunks_left, cuts.chunks_per_group);
     chunks_left -= chunks;
     do {
-      JPT_UNROLL for (int word = 0; word < kWords; ++word, values += kPanel, next += F * ahead.step) {
-        JPT_UNROLL for (int p = 0; p < P; ++p) {
-          JPT_UNROLL for (Size line = 0; line < F * kPanel * 4; line += 64) {
-            P > 1 ? Prefetch(values + p * values_stride, kPrefetchBytes + (F - 1) * word * kPanel * 4 + line)
-                  : Prefetch(first, next + line);
-          }
-          JPT_UNROLL for (int step = 0; step < Scheme::kSteps; ++step) {
-            // Without room to keep the words between steps, have them loaded again.
-            if (R * P * V + 2 * V + 2 > kRegisters) asm volatile("" : "+r"(values));
-            Words operands[F][V];
-            JPT_UNROLL for (int i = 0; i < F * V; ++i)
-              operands[i / V][i % V] =
-                  Operand<Scheme>(values + p * values_stride + i / V * kWords * kPanel, i % V, step);
-            JPT_UNROLL for (int r = 0; r < R; ++r) {
-              const auto* inputs = x + r * kChunk + (word * Scheme::kSteps + step) * kPerWord;
-              JPT_UNROLL for (int v = 0; v < V; ++v) {
-                Sum &sum = sums[r][p * V + v], part = F > 1 ? Sum{} : sum;
-                JPT_UNROLL for (int f = 0; f < F; ++f)
-                  part = Scheme::Dot(part, operands[f][v], Words{} + LoadAs<uint32_t>(inputs + f * kChunk / F));
-                sum = Pinned(F > 1 ? Sum(Widen(Ints(sum), Ints(part))) : part);
-              }
+      JPT_UNROLL for (int word = 0; word < kWords; ++word, values += kPanel) {
+        JPT_UNROLL for (int line = word * kLines / kWords; line < (word + 1) * kLines / kWords; ++line)
+          PrefetchAcrossPages<kLines>(next, line);
+        JPT_UNROLL for (int step = 0; step < Scheme::kSteps; ++step) {
+          // Without room to keep the words between steps, have them loaded again.
+          if (R * V + 2 * V + 2 > kRegisters) asm volatile("" : "+r"(values));
+          Words operands[F][V];
+          JPT_UNROLL for (int i = 0; i < F * V; ++i)
+            operands[i / V][i % V] = Operand<Scheme>(values + i / V * kWords * kPanel, i % V, step);
+          JPT_UNROLL for (int r = 0; r < R; ++r) {
+            const auto* inputs = x + r * kChunk + (word * Scheme::kSteps + step) * kPerWord;
+            JPT_UNROLL for (int v = 0; v < V; ++v) {
+              Sum &sum = sums[r][v], part = F > 1 ? Sum{} : sum;
+              JPT_UNROLL for (int f = 0; f < F; ++f)
+                part = Scheme::Dot(part, operands[f][v], Words{} + LoadAs<uint32_t>(inputs + f * kChunk / F));
+              sum = Pinned(F > 1 ? Sum(Widen(Ints(sum), Ints(part))) : part);
             }
           }
         }
       }
-      x += R * kChunk, values += (F - 1) * kWords * kPanel;
+      x += R * kChunk, values += (F - 1) * kWords * kPanel, next += kWords * F * ahead.step;
     } while (--chunks);
 
     const auto add_to_totals = [&](const auto& factor) __attribute__((always_inline)) {
       JPT_UNROLL for (int r = 0; r < R; ++r) {
-        JPT_UNROLL for (int v = 0; v < P * V; ++v) {
+        JPT_UNROLL for (int v = 0; v < V; ++v) {
           if constexpr (kQuantized<Scheme>) {
             const Ints sum = kNarrow ? Widen(Ints{} + groups[r].correction, sums[r][v]) : sums[r][v];
             totals[r][v] = MulAdd(ToFloats(sum), factor(r, v), totals[r][v]);
@@ -288,8 +288,8 @@ __attribute__((noinline)) void Tile(const typename Scheme::Activation* x, const 
       }
     };
     if (blockwise) {
-      Floats of_block[P * V];
-      JPT_UNROLL for (int v = 0; v < P * V; ++v)
+      Floats of_block[V];
+      JPT_UNROLL for (int v = 0; v < V; ++v)
         of_block[v] = scales(block, v);
       add_to_totals([&](int r, int v) { return kQuantized<Scheme> ? of_block[v] * groups[r].scale : of_block[v]; });
       if (--groups_left == 0) ++block, groups_left = cuts.groups_per_block;
@@ -307,15 +307,15 @@ __attribute__((noinline)) void Tile(const typename Scheme::Activation* x, const 
       JPT_UNROLL for (int r = 0; r < R; ++r)
         by_row[r] -= groups[r].total;
     }
-    JPT_UNROLL for (int v = 0; v < P * V; ++v) {
+    JPT_UNROLL for (int v = 0; v < V; ++v) {
       const Floats zero = Load(w.zeros + place(block, v)) * (blockwise ? scales(block, v) : Splat(1));
       JPT_UNROLL for (int r = 0; r < R; ++r)
         totals[r][v] = MulAdd(zero, Splat(by_row[r]), totals[r][v]);
     }
   }
 
-  JPT_UNROLL for (int v = 0; v < P * V; ++v) {
-    const Size column = (panel + v / V * stride) * kPanel + v % V * kLanes, count = w.outputs - column;
+  JPT_UNROLL for (int v = 0; v < V; ++v) {
+    const Size column = panel * kPanel + v * kLanes, count = w.outputs - column;
     if (count <= 0) break;
     const Floats bias = w.bias ? Load(w.bias + matrix * w.outputs + column, count) : Floats{};
     const Floats scale = (kScaled<Scheme> && !blockwise ? scales(0, v) : Splat(1)) * Scheme::kUnit;

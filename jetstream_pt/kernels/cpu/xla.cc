@@ -17,6 +17,7 @@ Type Convert(ffi::DataType type) {
     case ffi::F32: return Type::kFloat32;
     case ffi::U16: return Type::kBFloat16;
     case ffi::S8: return Type::kInt8;
+    case ffi::S16: return Type::kInt16;
     case ffi::S32: return Type::kInt32;
     case ffi::U32: return Type::kUint32;
     default: return Type::kOther;
