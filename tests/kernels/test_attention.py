@@ -76,7 +76,7 @@ class Run:
         native_bf16 = case.dtype == BF16 and backend != "reference" and not integers
         self.halves = native_bf16 and self.target.backend._pair(np.uint16) == 2
         self.rounding = 2**-9 if integers else 2**-8 if self.halves else 0
-        self.floor = 2**-12 if integers else 1e-5  # Half a step of an int16 pool, for a vector whose largest is below 8.
+        self.floor = 2**-12 if integers else 1e-5  # Half of an int16 pool's step, for elements below 8.
 
     def attend(self, pool, spans, *qkv):
         rotation = kernels.rotation(self.target, spans.positions, self.frequencies, 1.1) if self.case.rotary else None

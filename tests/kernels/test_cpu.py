@@ -103,3 +103,12 @@ def test_an_unknown_kernel_and_a_missing_argument_are_refused(backend):
     with pytest.raises(Exception, match="norm of width 3 does not divide rows of 8"):
         norm = kernels.Norm(np.ones((1, 3), np.float32), 1.0)
         jax.block_until_ready(jit(kernels.rms_norm, target)(np.ones((1, 8), np.float32), norm, 0, 1))
+
+
+@pytest.mark.parametrize("activations", [False, True])
+def test_int8_activations_bring_an_int16_pool_on_x86(activations):
+    config = EngineConfig(model_id="any", quantize_weights=True, quantize_activation=activations)
+    target = kernels.pick_target(jax.devices()[:1], config)
+    integers = activations and target.backend.library.instruction_set.startswith("avx")
+    assert kernels.abstract_pool(target, 1, 1, 16, 16, 2, False).arrays["kv"].dtype == ("i2" if integers else "u2")
+    assert kernels.abstract_pool(target, 1, 1, 16, 16, 2, True).arrays["kv"].dtype == np.int8
