@@ -61,8 +61,9 @@ def _start(
         coordinator = f"{hosts[0].address}:{ray.get(handles[0].free_port.remote(hosts[0].address))}"
         for index, each in enumerate(flags):
             each.update(coordinator_address=coordinator, num_hosts=len(hosts), host_index=index)
+    log_level = logging.getLogger("jetstream_pt").level or logging.INFO
     for handle, each, host in zip(handles, flags, hosts, strict=True):
-        handle.run.remote(json.dumps(each), host.address)
+        handle.run.remote(json.dumps(each), host.address, log_level)
     return [handle.address.remote() for handle in handles]
 
 
@@ -88,9 +89,9 @@ class _HostActor:
         """Waits until the worker listens, or raises why it could not start."""
         return self._address.result()
 
-    def run(self, flags: str, host: str) -> None:
+    def run(self, flags: str, host: str, log_level: int) -> None:
         logging.basicConfig(format="%(levelname)s %(message)s")
-        logging.getLogger("jetstream_pt").setLevel(logging.INFO)
+        logging.getLogger("jetstream_pt").setLevel(log_level)
         try:
             from jetstream_pt.cluster.roles import run_worker
 

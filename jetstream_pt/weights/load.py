@@ -78,7 +78,7 @@ def load_model(
     if source.published and source.published.unapplied and not staged:
         message = "The quantization_config of %s would also round %s; only its weights' format is applied"
         logger.info(message, source.name, " and ".join(source.published.unapplied))
-    with progress_bar("Loading weights", model.parameters) as bar:
+    with progress_bar("Loading weights", model.parameters, update=staged) as bar:
         loader = _Loader(layout, checkpoint, bar.update, staged)
         return layout.assemble(loader.matrix, loader.vectors)
 
@@ -87,7 +87,8 @@ def _layout(source: ModelSource, config: EngineConfig, target: Target) -> Layout
     if source.published and config.quantize_weights:
         raise ConfigError(
             f"{source.name} is already quantized with {source.published.name}, so --quantize_weights would round it "
-            "twice: leave that flag out"
+            "twice: leave out that flag and those that need it, such as --quantize_activation. `make serve` adds both "
+            "unless it is run as `make serve PRECISION=`"
         )
     return Layout(source.config, config, target, source.formats)
 

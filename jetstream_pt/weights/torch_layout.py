@@ -67,7 +67,7 @@ class TorchLayout:
         known = (*shapes, *program.buffers, *(name for twins in program.shared for name in twins))
         report_leftovers(names.difference(map(self._plain, known)), program.config, where)
 
-        with progress_bar("Loading weights", sum(map(math.prod, (shapes | saved).values()))) as bar:
+        with progress_bar("Loading weights", sum(map(math.prod, (shapes | saved).values())), update=staged) as bar:
 
             def read(name: str) -> np.ndarray:
                 array = verified.read(self._plain(name))

@@ -310,8 +310,10 @@ def test_bad_tensors_are_refused_by_name(tmp_path, settings, changes, message):
 
 def test_nothing_rounds_the_weights_a_second_time(tmp_path):
     folder, _ = published(tmp_path, AWQ)
-    with pytest.raises(ConfigError, match="already quantized with AWQ, so --quantize_weights"):
-        load(folder, quantize_weights=True)
+    with pytest.raises(ConfigError, match="already quantized with AWQ, so --quantize_weights") as refusal:
+        load(folder, quantize_weights=True, quantize_activation=True)
+    assert "--quantize_activation" in str(refusal.value)
+    assert "`make serve PRECISION=`" in str(refusal.value)
     with pytest.raises(ConfigError, match="already quantized with AWQ; serve it from its own files"):
         convert(EngineConfig(model_id=str(folder)), str(tmp_path / "out"))
 
