@@ -8,6 +8,7 @@ its bytes take. Ours is charged the bytes that it really moves, and the peer onl
 
 import argparse
 import json
+import shutil
 import statistics
 import subprocess
 import sys
@@ -19,6 +20,7 @@ sys.path.insert(0, str(ROOT))
 
 from benchmarks.attention import ours  # noqa: E402
 from benchmarks.attention.cells import CELLS, Cell, same  # noqa: E402
+from jetstream_pt.errors import JetstreamError  # noqa: E402
 from jetstream_pt.planning import simulator  # noqa: E402
 
 FEW, MORE = 32, 64  # The cost of one more sequence is the slope between these many.
@@ -81,6 +83,12 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.sweep and not arguments.peer:
         parser.error("--sweep needs --peer")
+    try:
+        simulator.require_simulator()
+    except JetstreamError as error:
+        raise SystemExit(str(error)) from None
+    if arguments.peer and not shutil.which(ROOT / arguments.peer) and not shutil.which(arguments.peer):
+        parser.error(f"there is no {arguments.peer}; `make tpu-cycles` makes an environment with tpu-inference")
     calls, slopes = whole_calls(arguments.cells, arguments.peer, arguments.sweep), one_more_sequence()
     if arguments.json:
         print(json.dumps({"version": 1, "calls": calls, "one_more_sequence": slopes}))

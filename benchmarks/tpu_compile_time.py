@@ -10,6 +10,8 @@ TARGET_SECONDS = 120
 
 
 def main() -> int:
+    if not compiler.has_compiler():
+        raise SystemExit(compiler.NO_COMPILER)
     compiler.leave_hardware_alone()
     from jetstream_pt import weights
     from jetstream_pt.planning.fit import fit

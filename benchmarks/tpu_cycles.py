@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from jetstream_pt import weights
 from jetstream_pt.config import EngineConfig
+from jetstream_pt.errors import JetstreamError
 from jetstream_pt.planning import simulator
 from jetstream_pt.planning.fit import fit
 from jetstream_pt.planning.slices import find_slice
@@ -109,6 +110,10 @@ def main() -> int:
     attention.add_argument("--peer", help="The Python that has tpu-inference.")
     attention.add_argument("--attention", type=Path, help="Saved output of `tpu_attention.py --json`, to use instead.")
     arguments = parser.parse_args()
+    try:
+        simulator.require_simulator()
+    except JetstreamError as error:
+        raise SystemExit(str(error)) from None
     command = [sys.executable, str(Path(__file__).with_name("tpu_attention.py")), "--json"]
     command += [f"--peer={arguments.peer}"] if arguments.peer else []
     report = json.loads(arguments.attention.read_text() if arguments.attention else subprocess.check_output(command))
