@@ -183,7 +183,8 @@ class Journal(contextlib.AbstractContextManager["Journal"]):
         record = self._read_record()
         for name in {**record["job"], **self._job}:
             if (old := record["job"].get(name)) != (new := self._job.get(name)):
-                change = f"{name} was {old!r} and is now {new!r}" if name.startswith("--") else f"{name} has changed"
+                was, now = ("the default" if value is None else repr(value) for value in (old, new))
+                change = f"{name} was {was} and is now {now}" if name.startswith("--") else f"{name} has changed"
                 raise ConfigError(f"cannot resume {self._output}: {change}; {AFRESH}")
         state = {name: record[name] for name in _START | _SINCE_2}
         if not (state["finished"] and has_output and self.path != self._output):

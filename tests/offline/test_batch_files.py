@@ -303,7 +303,7 @@ def test_resuming_onto_anything_else_is_refused(run, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         run("in.txt", TWENTY, answerer=failing_after(5), engine=engine)
     assert "secret" not in record.read_text()
-    with pytest.raises(ConfigError, match="--max_tokens was None and is now 9"):
+    with pytest.raises(ConfigError, match="--max_tokens was the default and is now 9"):
         run("in.txt", engine=engine, max_tokens=9)
     for path, old, new, message in [
         (tmp_path / "in.txt", "p19", "p91", "the input has changed"),
