@@ -2,9 +2,18 @@
 
 import difflib
 import functools
-from typing import Annotated, Any, ClassVar, NoReturn, TypeVar, get_args
+import json
+from typing import Annotated, Any, ClassVar, Literal, NoReturn, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, GetPydanticSchema, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    GetPydanticSchema,
+    model_validator,
+)
 from pydantic_core import CoreSchema, PydanticCustomError, core_schema
 
 from jetstream_pt.validation import show
@@ -21,6 +30,22 @@ _IGNORED_EVERYWHERE = frozenset({"cache_control", "prompt_cache_breakpoint", "pr
 def ranged(low: float, high: float, description: str | None = None) -> Any:
     """Declares an optional number whose bounds appear in the OpenAPI description; `SamplingParams` enforces them."""
     return Field(None, description=description, json_schema_extra={"minimum": low, "maximum": high})
+
+
+def _exactly(expected: bool | int) -> BeforeValidator:
+    """Even a strict `Literal` takes 0 for false and false for 0, and its message spells them as Python does."""
+
+    def check(value: Any) -> Any:
+        if value != expected or isinstance(value, bool) != isinstance(expected, bool):
+            raise PydanticCustomError("literal_error", "Input should be {expected}", {"expected": json.dumps(expected)})
+        return value
+
+    return BeforeValidator(check)
+
+
+OnlyFalse = Annotated[Literal[False], _exactly(False)]
+OnlyTrue = Annotated[Literal[True], _exactly(True)]
+OnlyZero = Annotated[Literal[0], _exactly(0)]
 
 
 class Body(BaseModel):

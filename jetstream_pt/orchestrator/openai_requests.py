@@ -7,7 +7,7 @@ from pydantic import Field
 from jetstream_pt import params
 from jetstream_pt.errors import InvalidRequestError
 from jetstream_pt.images.inputs import Detail
-from jetstream_pt.orchestrator.bodies import BY_TYPE, Body, Items, Name, Object, ranged
+from jetstream_pt.orchestrator.bodies import BY_TYPE, Body, Items, Name, Object, OnlyFalse, OnlyTrue, ranged
 from jetstream_pt.orchestrator.conversation import Conversation, Infill
 from jetstream_pt.orchestrator.sampling_fields import ANY_OBJECT, Option, SamplingRequest
 
@@ -52,8 +52,8 @@ class GenerationRequest(SamplingRequest):
     response_format: ResponseFormat | None = None
 
     user: str | None = Field(None, description="A label; it does not affect the answer.")
-    skip_special_tokens: Literal[True] | None = None
-    include_stop_str_in_output: Literal[False] | None = None
+    skip_special_tokens: OnlyTrue | None = None
+    include_stop_str_in_output: OnlyFalse | None = None
 
     def sampling_fields(self) -> tuple[dict[str, Any], dict[str, str]]:
         if self.stream_options is not None and not self.stream:

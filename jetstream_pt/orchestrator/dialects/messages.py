@@ -6,7 +6,7 @@ from pydantic import Field
 
 from jetstream_pt import params
 from jetstream_pt.errors import InvalidRequestError
-from jetstream_pt.orchestrator.bodies import BY_TYPE, Body, Items, Name, Object, ranged
+from jetstream_pt.orchestrator.bodies import BY_TYPE, Body, Items, Name, Object, OnlyFalse, ranged
 from jetstream_pt.orchestrator.conversation import Conversation
 from jetstream_pt.orchestrator.dialects.messages_content import MessageParam, TextBlock, Texts, system_turns, to_turns
 from jetstream_pt.orchestrator.dialects.turn_request import TurnRequest
@@ -26,7 +26,7 @@ class ClientTool(Body):
     input_examples: Items[Object] | None = None
     strict: bool | None = None
     eager_input_streaming: bool | None = Field(None, description="Stream the input as written, valid JSON or not.")
-    defer_loading: Literal[False] | None = None
+    defer_loading: OnlyFalse | None = None
 
     def as_function(self) -> dict[str, Any]:
         schema = self.input_schema | {"examples": self.input_examples} if self.input_examples else self.input_schema

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from jetstream_pt import params
 from jetstream_pt.errors import InvalidRequestError
-from jetstream_pt.orchestrator.bodies import BY_TYPE, Body, Items, Name, Object, ranged
+from jetstream_pt.orchestrator.bodies import BY_TYPE, Body, Items, Name, Object, OnlyFalse, OnlyZero, ranged
 from jetstream_pt.orchestrator.conversation import Conversation
 from jetstream_pt.orchestrator.dialects.responses_items import InputMessage, Item, ItemReference, full_name, to_turns
 from jetstream_pt.orchestrator.dialects.turn_request import Turn, TurnRequest
@@ -37,7 +37,7 @@ class FunctionTool(Function):
     ignored = frozenset({"allowed_callers", "output_schema"})
 
     type: Literal["function"]
-    defer_loading: Literal[False] | None = None
+    defer_loading: OnlyFalse | None = None
 
 
 class NamespaceTool(Body):
@@ -97,8 +97,8 @@ class ResponsesRequest(TurnRequest):
     metadata: Object | None = Field(None, max_length=64, description="Labels, which the response repeats.")
 
     include: Items[str] | None = Field(None, description=f"Anything but {LOGPROBS}.")
-    top_logprobs: Literal[0] | None = None
-    background: Literal[False] | None = None
+    top_logprobs: OnlyZero | None = None
+    background: OnlyFalse | None = None
     truncation: Literal["disabled"] | None = None
 
     def functions(self) -> Iterator[tuple[NamespaceTool | None, FunctionTool]]:

@@ -12,9 +12,10 @@ from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, Response
+from starlette.routing import Match, Route
 
 from jetstream_pt import __version__
-from jetstream_pt.errors import EngineError, InvalidRequestError, JetstreamError
+from jetstream_pt.errors import EngineError, InvalidRequestError, JetstreamError, renaming
 from jetstream_pt.orchestrator import openai_logprobs
 from jetstream_pt.orchestrator.admission import Orchestrator
 from jetstream_pt.orchestrator.bodies import ModelRequest
@@ -51,6 +52,11 @@ def create_app(orchestrator: Orchestrator, metrics: Metrics, server_config: Serv
             cause = InvalidRequestError(refusal.detail, refusal.param) if refusal.status_code < 429 else error
             orchestrator.record_refusal(ticket, cause)
         response = refusal.response(scope)
+        if refusal.status_code == 405:  # Starlette lists the methods of only the first route with this path.
+            routes = [
+                route for route in app.routes if isinstance(route, Route) and route.matches(scope)[0] != Match.NONE
+            ]
+            response.headers["allow"] = ", ".join(sorted({name for route in routes for name in route.methods or ()}))
         if refusal.status_code == 500:  # Starlette sends this one from outside `Gate`, and then logs the traceback.
             logger.error("request %s failed", ticket.id)
             response.headers["x-request-id"] = ticket.id
@@ -232,6 +238,9 @@ def _add_messages_routes(router: APIRouter, orchestrator: Orchestrator) -> None:
         conversation = await ticket.run(body.conversation)
 
         def answer() -> Response:
+            fields, names = body.sampling_fields()
+            with renaming(names):
+                SamplingParams(**fields)  # A value out of bounds is refused here as it is at /v1/messages.
             ids = conversation.encode(tokenizer, service.max_length, service.node.images)
             return _json({"input_tokens": len(ids)})
 

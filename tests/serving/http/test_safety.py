@@ -150,6 +150,33 @@ def test_bad_bodies(http, body, status, words):
     assert post(http, TEXT).status_code == 200
 
 
+@pytest.mark.parametrize(("path", "allowed"), [(TEXT, "POST"), (f"{RESPONSES}/resp_1", "DELETE, GET")])
+def test_a_wrong_method_is_told_every_method_of_its_path(http, path, allowed):
+    response = http.put(path, json={})
+    assert (response.status_code, response.headers["allow"]) == (405, allowed)
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "right", "wrong"),
+    [
+        (TEXT, "skip_special_tokens", True, [False, 1]),
+        (CHAT, "include_stop_str_in_output", False, [True, 0]),
+        (RESPONSES, "background", False, [True, 0, 0.0]),
+        (RESPONSES, "top_logprobs", 0, [1, False]),
+    ],
+)
+def test_a_field_of_one_value_tells_booleans_from_numbers(http, path, name, right, wrong):
+    assert post(http, path, **{name: right}).status_code == 200
+    for value in wrong:
+        assert post(http, path, **{name: value}).json()["error"]["message"] == f"{name}: must be {json.dumps(right)}"
+
+
+@pytest.mark.parametrize("fields", [{"guidance_scale": -101}, {"top_p": 2}, {"stop_sequences": [""]}])
+def test_counting_tokens_refuses_a_value_out_of_bounds_as_generating_does(http, fields):
+    counted, generated = (post(http, path, **fields) for path in (f"{MESSAGES}/count_tokens", MESSAGES))
+    assert (counted.status_code, counted.json()["error"]) == (400, generated.json()["error"])
+
+
 def test_other_refusals_have_the_error_body_too(http):
     responses = [
         http.post(TEXT, content=json.dumps(GOOD[TEXT])),
