@@ -97,7 +97,8 @@ def main() -> None:
     parser.add_argument("--quantize_kv_cache", action="store_true")
     args = parser.parse_args()
     for name in args.formats.split(","):
-        config = EngineConfig(model_id="random", bf16_enable=name != "float32", cpu_threads=args.threads)
+        rounding: Any = dict.fromkeys(("quantize_weights", "quantize_activation"), "a8" in name.split("-"))
+        config = EngineConfig(model_id="random", bf16_enable=name != "float32", cpu_threads=args.threads, **rounding)
         target = kernels.pick_target(jax.devices()[:1], config)
         weights = random_weights(target, parse_format(name), args.layers)
         run = jax.jit(step, static_argnums=0, donate_argnums=2)

@@ -71,7 +71,8 @@ class EngineConfig(Settings):
     quantize_type: QuantizeType = setting("int8_per_channel", "Format of quantized weights.")
     quantize_block_size: int = setting(128, "Inputs that share a scale in the blockwise types.", low=32, high=1024)
     quantize_activation: bool = setting(
-        False, "Multiply quantized weights by int8 activations. On x86 CPUs, attention then multiplies int16."
+        False,
+        "Multiply quantized weights by int8 activations. With AVX2, attention over a bf16 cache then multiplies int16.",
     )
     quantize_kv_cache: bool = setting(False, "Hold the KV cache in int8.")
     quantize_exclude_layers: tuple[str, ...] = setting((), "Module to keep in floating point. Repeatable.")

@@ -55,7 +55,7 @@ def pool_partitions(target: Target, shard: PoolShard) -> Pool:
 
 
 def read_pages(target: Target, pool: Pool, pages: jax.Array) -> dict[str, jax.Array]:
-    """N pages of every layer, exactly as stored and split by head.
+    """N pages of every layer, without loss and split by head.
 
     "k" and "v" are [layers, N, page_size, kv_heads, head_dim]. An int8 pool adds "k_scales" and "v_scales", float32
     and without the last axis. A latent pool has only the keys and their scales.

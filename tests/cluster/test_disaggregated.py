@@ -29,8 +29,12 @@ def tokens(results):
 
 @pytest.mark.parametrize(
     "precision",
-    [{}, {"bf16_enable": True, "quantize_kv_cache": True}],
-    ids=["float32", "int8"],
+    [
+        {},
+        {"bf16_enable": True, "quantize_kv_cache": True},
+        {"bf16_enable": True, "quantize_weights": True, "quantize_activation": True},
+    ],
+    ids=["float32", "int8", "int16"],
 )
 @pytest.mark.slow
 def test_on_equal_meshes_the_output_is_bitwise_that_of_one_engine(folder, precision):

@@ -71,10 +71,11 @@ def test_float32_greedy_tokens_equal_transformers_alone_and_batched(reference, l
         {},
         {"bf16_enable": True},
         {"bf16_enable": True, "quantize_weights": True},
+        {"bf16_enable": True, "quantize_weights": True, "quantize_activation": True},
         {"bf16_enable": True, "quantize_weights": True, "quantize_activation": True, "quantize_kv_cache": True},
         {"bf16_enable": True, "quantize_weights": True, "quantize_type": "int4_blockwise", "quantize_block_size": 32},
     ],
-    ids=["float32", "bfloat16", "int8", "int8-activations-and-cache", "int4"],
+    ids=["float32", "bfloat16", "int8", "int8-activations", "int8-activations-and-cache", "int4"],
 )
 def test_a_seeded_request_is_bitwise_the_same_alone_batched_chunked_cached_and_preempted(precision):
     prompts, params = mixed_requests(6, seed=6, longest_prompt=50, max_tokens=20, vocab_size=49152)

@@ -263,3 +263,7 @@ def test_an_int16_pool_gives_its_pages_as_bfloat16_and_takes_them_back_unchanged
     np.testing.assert_array_equal(moved.arrays["scales"][rows], pool.arrays["scales"][rows])
     again = jit(kernels.read_pages, run.target)(moved, pages)
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(np.float32(a), np.float32(b)), again, plain)
+    spans = make_spans([(0, 63, 1)], np.int32([[3, 1]]), 32, 64)
+    here, there = (np.asarray(run.step(each, spans, q, k, v)[0][0]) for each in (pool, moved))
+    np.testing.assert_array_equal(here, there)
+    assert np.isnan(here[:22]).all() and np.isfinite(here[22:]).all()

@@ -28,10 +28,20 @@ constexpr int kMaxTiles = kLanes == 16 ? 4 : 2;  // Of keys that are scored at o
 constexpr Size kLookahead = 4;                   // Tiles between the one that is prefetched and the one that is read.
 constexpr double kLog2E = 1.4426950408889634;    // Scores are kept in base 2.
 constexpr int kTileVectors = kTile / kLanes;
-// An int16 pool's values are below 2^kPoolBits, and the magnitudes of their factors add up to at most kFactorSum before
-// rounding. So a sum fits an int32, with room for half a step on each of 4,096 factors.
+// An int16 pool's elements are below 2^kPoolBits. What multiplies them, a query or a segment's weights, is called their
+// factors. Those are scaled until their magnitudes add up to at most kFactorSum, so that no sum overflows an int32.
 constexpr int kPoolBits = 14;
-constexpr float kFactorSum = (1 << (31 - kPoolBits)) - 4096;
+constexpr Size kMaxHeadDim = 4096;
+constexpr float kFactorSum = (1 << (31 - kPoolBits)) - kMaxHeadDim;  // Rounding can add to each factor.
+
+// The power of two with which a vector is held in an int16 pool; NaN if the vector is not finite. _to_steps in
+// backend.py must choose the same.
+JPT_INLINE float PoolStep(float largest) {
+  constexpr uint32_t kLeast = 32, kNotFinite = 255;  // Biased exponents. The least keeps the step a normal number.
+  const uint32_t exponent = std::max(uint32_t(ToBFloat16(largest)) >> 7, kLeast);
+  const uint32_t bits = (exponent + 1 - kPoolBits) << 23;
+  return exponent < kNotFinite ? LoadAs<float>(&bits) : std::numeric_limits<float>::quiet_NaN();
+}
 
 // How large some factors are, and so the step with which they can be rounded to int16.
 struct Extent {
@@ -58,7 +68,7 @@ template <class T>
 class Attention {
  public:
   explicit Attention(const Call& call)
-      : head_dim_(call.Integer(0, "the head size", 1, 4096)),
+      : head_dim_(call.Integer(0, "the head size", 1, kMaxHeadDim)),
         depth_(RoundUp(head_dim_, kTile)),
         pages_(call.Integer(1, "the number of pages", 1, INT32_MAX)),
         window_(call.Integer(2, "the window", 1, INT32_MAX)),
@@ -122,6 +132,8 @@ class Attention {
   // A softmax over some keys, for one query: `depth` weighted sums, then the top score, the total weight and
   // the step of int16 weights.
   Size PartSize() const { return depth_ + kTile; }
+  // Where an int16 query's step is kept: in the half of its row that packing leaves free.
+  Size QueryStep() const { return depth_ - 1; }
   Size Position(const Bundle& b, Size row) const {
     return lengths_[b.span] - starts_[b.span + 1] + (b.first_row + row) / group_;
   }
@@ -180,12 +192,7 @@ class Attention {
     const Size stride = which ? 1 : kTile, count = head_dim_;
     if constexpr (kPair == 2) {
       float inverse = 0;
-      if constexpr (kShorts) {
-        // _to_steps in backend.py must choose the same power of two.
-        const uint32_t exponent = std::max(uint32_t(ToBFloat16(Magnitude(x, count))) >> 7, 32u);
-        const uint32_t bits = exponent < 255 ? (exponent + 1 - kPoolBits) << 23 : 0x7FC00000;
-        inverse = 1 / (scales_[(2 * tile + which) * kTile + slot] = LoadAs<float>(&bits));
-      }
+      if constexpr (kShorts) inverse = 1 / (scales_[(2 * tile + which) * kTile + slot] = PoolStep(Magnitude(x, count)));
       for (Size i = 0; i < count; i += kLanes) {
         T halves[kLanes];
         if constexpr (kShorts) {
@@ -291,7 +298,7 @@ class Attention {
         const Floats scale = kQuantized ? Load(route.key_scales + tile * kTile + v * kLanes) : Splat(scale_);
         JPT_UNROLL for (int r = 0; r < R; ++r)
           Store(scores + r * kSegment + tile * kTile + v * kLanes,
-                Real(sums[r][v], queries[(r + 1) * depth - 1]) * scale);
+                Real(sums[r][v], queries[r * depth + QueryStep()]) * scale);
       }
     }
   }
@@ -466,7 +473,7 @@ class Attention {
         for (Size i = 0; i < depth_; i += kLanes) extent.Add(Abs(Load(queries + i)));
         const float step = extent.Step();
         RoundFactors(queries, 0, depth_, step);
-        queries[depth_ - 1] = step;  // In the half of the row that is now free.
+        queries[QueryStep()] = step;
       }
     }
   }

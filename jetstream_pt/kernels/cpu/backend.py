@@ -312,7 +312,7 @@ def _arguments(matrices: Sequence[Matrix]) -> tuple[list[Any], list[float]]:
 
 
 def _to_steps(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """bfloat16 vectors as int16 and a power of two each, as Put in attention.cc holds them."""
+    """bfloat16 vectors as int16 and a power of two each, which PoolStep in attention.cc explains."""
     exponent = jnp.maximum((x.view(np.uint16) & 0x7FFF).max(-1) >> 7, 32).astype(np.int32)
     step = jnp.where(exponent < 255, ((exponent + 1 - _POOL_BITS) << 23).view(np.float32), np.nan)
     return jnp.rint(x.astype(np.float32) / step[..., None]).astype(np.int16), step

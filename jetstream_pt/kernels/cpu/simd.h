@@ -238,7 +238,7 @@ JPT_INLINE Floats Exp2(Floats x) {
   return series * Floats(Words(shifted) << 23);
 }
 
-// Exp2 within 1e-4, which is finer than bfloat16, where that is quicker. It is 0 at minus infinity.
+// Exp2 within 1e-4, which is finer than bfloat16, and 0 at minus infinity. Only AVX-512 has a quicker way than Exp2.
 JPT_INLINE Floats RoughExp2(Floats x) {
 #if defined(__AVX512DQ__)
   const Floats fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);

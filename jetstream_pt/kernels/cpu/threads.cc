@@ -35,13 +35,15 @@ void Pause() {
   }
 }
 
-struct Tasks {
+// Aligned as one word, or clang would call a library for its atomic operations.
+struct alignas(8) Tasks {
   uint32_t begin, end;
 };
+static_assert(std::atomic<Tasks>::is_always_lock_free);
 
 // Its owner works from the front, where what it has prefetched lies. Threads that have run out take from the back.
 struct alignas(64) Share {
-  alignas(8) std::atomic<Tasks> left{Tasks{}};
+  std::atomic<Tasks> left{Tasks{}};
 
   // Takes half of what is left: long claims cost less, and short ones even out the finish.
   Tasks Claim(bool own) {
@@ -159,6 +161,8 @@ class Pool {
     for (;;) {
       if (Job* job = index < threads() ? Spin() : nullptr) {
         Help(*job, index, Shares());
+        // A thread may have lost its core between claiming the last tasks and saying so.
+        if (job->unclaimed.load(std::memory_order_relaxed) > 0) std::this_thread::yield();
         continue;
       }
       std::unique_lock lock(mutex_);

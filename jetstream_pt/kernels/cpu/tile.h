@@ -203,8 +203,8 @@ struct Lookahead {
   Size start, step;
 };
 
-// Prefetches line `i` of `Lines` in place of those from `address`, but from several neighbouring pages. An address that
-// passes over those pages still fetches all of them.
+// Stands in for prefetching cache line `i` of the `Lines` that follow `address`. Memory is taken a few pages at a time.
+// While `address` moves through such a group, the lines come from each of its pages in turn, and so still cover it.
 template <Size Lines>
 JPT_INLINE void PrefetchAcrossPages(uintptr_t address, Size i) {
   constexpr Size kPages = std::min(Lines, kStreams);
