@@ -6,7 +6,8 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -35,6 +36,14 @@ class Ready(np.ndarray):
     def block_until_ready(self) -> None: ...
 
 
+class NoModel(NamedTuple):
+    """A tree with no weights, and a config with no vision tower."""
+
+    @property
+    def config(self) -> Any:
+        return SimpleNamespace(tower=None)
+
+
 def stand_in_engine(profile: str, samplers: SamplerSet) -> Engine:
     """Only the compiled programs are replaced: planning, packing their inputs and reading their results are real."""
     slots, page_size, cuts = PROFILES[profile]
@@ -48,7 +57,8 @@ def stand_in_engine(profile: str, samplers: SamplerSet) -> Engine:
         for kind, result in results.items()
         for size in (0, slots, *buckets)
     }
-    return Engine(Executor((), sizes, programs), samplers)
+    model: Any = NoModel()
+    return Engine(Executor(model, sizes, programs), samplers)
 
 
 def run(engine: Engine, samplers: SamplerSet, backlog: int, median_answer: int, steps: int) -> dict[str, float]:
