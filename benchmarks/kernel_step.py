@@ -97,10 +97,17 @@ def main() -> None:
     parser.add_argument("--quantize_kv_cache", action="store_true")
     args = parser.parse_args()
     for name in args.formats.split(","):
-        rounding: Any = dict.fromkeys(("quantize_weights", "quantize_activation"), "a8" in name.split("-"))
-        config = EngineConfig(model_id="random", bf16_enable=name != "float32", cpu_threads=args.threads, **rounding)
+        quantization = parse_format(name)
+        activations = bool(quantization and quantization.activations)  # They also choose attention's arithmetic.
+        config = EngineConfig(
+            model_id="random",
+            bf16_enable=name != "float32",
+            cpu_threads=args.threads,
+            quantize_weights=activations,
+            quantize_activation=activations,
+        )
         target = kernels.pick_target(jax.devices()[:1], config)
-        weights = random_weights(target, parse_format(name), args.layers)
+        weights = random_weights(target, quantization, args.layers)
         run = jax.jit(step, static_argnums=0, donate_argnums=2)
         for cell in args.cells.split(","):
             streams, tokens, context = map(int, cell.replace("@", "x").split("x"))

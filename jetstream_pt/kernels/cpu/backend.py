@@ -53,7 +53,9 @@ class CpuBackend:
         return self._constant("panel_width")
 
     def _pair(self, dtype: DTypeLike) -> int:
-        return self._constant("interleaved_rows") if dtype == np.uint16 else 2 if dtype == np.int16 else 1
+        if dtype == np.int16:
+            return 2
+        return self._constant("interleaved_rows") if dtype == np.uint16 else 1
 
     def _constant(self, kernel: str) -> int:
         value = np.zeros((), np.int32)
@@ -102,9 +104,9 @@ class CpuBackend:
         tiles, names = (len(plain["k"]), shard.kv_heads, shard.page_size // _TILE), "kk" if shard.latent else "kv"
         dtype, padding = self.pool_buffers(shard)["kv"].dtype, [(0, 0)] * 3 + [(0, -shard.head_dim % _TILE)]
         if dtype == np.int16:
-            plain = {
-                name + end: y for name, x in plain.items() for end, y in zip(("", "_scales"), _to_steps(x), strict=True)
-            }
+            vectors, plain = plain, {}
+            for name, x in vectors.items():
+                plain[name], plain[f"{name}_scales"] = _to_steps(x)
         k, v = (jnp.pad(plain[name].view(dtype).swapaxes(1, 2), padding) for name in names)
         pair = self._pair(dtype)
         k = k.reshape(*tiles, _TILE, -1, pair).swapaxes(-2, -3)
